@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use candle_core::{DType as Kind, Device as Place, Tensor};
+use frontier_opd::bench::synthetic::{Pattern, Sample};
 use frontier_opd::bench::{clock, plain_read, race};
-use frontier_opd::synthetic::{Pattern, Sample};
 use frontier_opd::{DType, Device, Options, Result, response_scores};
 
 const SHAPE: (usize, usize) = (65_536, 512);

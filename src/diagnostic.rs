@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 
-use crate::synthetic::{Pattern, log_probs};
+use crate::bench::synthetic::{Pattern, log_probs};
 use crate::{
     AcceptOptions, Batch, Candidate, Device, Occurrence, Options, Result, Scores, SelectOptions, Trial, TurnId,
 };

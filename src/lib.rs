@@ -25,51 +25,40 @@
 //! ```
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 
-mod batch;
+mod base;
+#[doc(hidden)]
 pub mod bench;
-mod bridge;
 #[cfg(feature = "candle")]
 pub mod candle;
 #[cfg(feature = "files")]
 pub mod check;
 #[cfg(feature = "cli")]
+#[doc(hidden)]
 pub mod cli;
-pub mod cuda;
 mod diagnostic;
-mod dtype;
-mod error;
-mod frontier;
-mod id;
 #[cfg(feature = "files")]
 pub mod io;
-mod logits;
-mod mean;
-mod options;
-mod pool;
+mod method;
+mod ops;
 #[cfg(feature = "files")]
 pub mod report;
-mod score;
-mod simd;
-mod state_key;
-pub mod synthetic;
-mod threads;
-mod turns;
-mod view;
 
-pub use batch::{Batch, HostBatch, MAX_TOKENS};
-pub use bridge::{AcceptOptions, Decision, Trial, Verdict, accept_bridge, accept_trials};
+pub use base::batch::{Batch, HostBatch, MAX_TOKENS};
+pub use base::dtype::{DType, Element};
+pub use base::error::{Error, Result};
+pub use base::id::{Id, TurnId};
+pub use base::simd::SimdLevel;
+pub use base::status::{Side, Status};
+pub use base::view::{HostView, Memory, View};
 pub use diagnostic::{Diagnostic, diagnostic};
-pub use dtype::{DType, Element};
-pub use error::{Error, Result};
-pub use frontier::{Candidate, Ineligible, Occurrence, SelectOptions, ineligibility, select_frontier};
-pub use id::{Id, TurnId};
-pub use logits::{HostLogits, Logits, MAX_VOCAB, logit_scores, token_logprobs};
-pub use options::{Device, OnInvalid, Options};
-pub use pool::{PoolEntry, training_pool};
-pub use score::{Gaps, Scores, Side, Status, response_scores, score_into, token_gaps};
-pub use simd::SimdLevel;
-pub use state_key::state_key;
-pub use view::{HostView, Memory, View};
+pub use method::bridge::{AcceptOptions, Decision, Trial, Verdict, accept_bridge, accept_trials};
+pub use method::frontier::{Candidate, Ineligible, Occurrence, SelectOptions, ineligibility, select_frontier};
+pub use method::pool::{PoolEntry, training_pool};
+pub use method::state_key::state_key;
+pub use ops::cuda;
+pub use ops::logits::{HostLogits, Logits, MAX_VOCAB, logit_scores, token_logprobs};
+pub use ops::options::{Device, OnInvalid, Options};
+pub use ops::score::{Gaps, Scores, response_scores, score_into, token_gaps};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]

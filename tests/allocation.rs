@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use frontier_opd::synthetic::{Pattern, Sample};
+use frontier_opd::bench::synthetic::{Pattern, Sample};
 use frontier_opd::{DType, Options, response_scores};
 
 static ALLOCATED: AtomicUsize = AtomicUsize::new(0);

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::synthetic::{Pattern, Sample, push};
+use crate::bench::synthetic::{Pattern, Sample, push};
 use crate::{DType, Error, Logits, Memory, Result, View};
 
 const SEED: u64 = 42;

@@ -7,8 +7,8 @@ use fearless_simd::{dispatch, prelude::*, u64x8};
 
 use super::case::Data;
 use super::{Case, clock, close, expect, race};
-use crate::simd::{LINE, prefetch};
-use crate::{Device, Options, Result, Scores, SimdLevel, score_into, threads, token_logprobs};
+use crate::base::simd::{LINE, prefetch};
+use crate::{Device, Options, Result, Scores, SimdLevel, base::threads, score_into, token_logprobs};
 
 const BUDGET: Duration = Duration::from_millis(800);
 

@@ -11,6 +11,7 @@
 mod case;
 mod cpu;
 mod gpu;
+pub mod synthetic;
 
 use std::time::{Duration, Instant};
 

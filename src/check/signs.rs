@@ -1,6 +1,6 @@
 //! What one response's tokens say about how they were recorded.
 
-use crate::batch::Span;
+use crate::base::batch::Span;
 use crate::{DType, HostBatch, HostView};
 
 /// The shift test looks at this many tokens of a response, from its first active one.

@@ -3,7 +3,7 @@
 use super::place::{Bad, Flaw, Problem};
 use super::{Labels, Name, Place, ReadOptions};
 use crate::check::Signs;
-use crate::score::reference;
+use crate::ops::score::reference;
 use crate::{Error, Gaps, HostBatch, OnInvalid, Options, Result, Status, TurnId, response_scores, token_gaps};
 
 /// One response of a file, scored. Its tokens are gone unless [`Keep`] asks for them.
@@ -136,7 +136,7 @@ impl Chunk {
             (response.disagreement, response.agreement) = (scores.disagreement[index], scores.agreement[index]);
             (response.tokens, response.status) = (scores.tokens[index], scores.status[index]);
             if response.status.is_invalid() && options.scoring.on_invalid == OnInvalid::Raise {
-                let fault = reference::fault(batch, span, index).unwrap_or_else(crate::score::changed);
+                let fault = reference::fault(batch, span, index).unwrap_or_else(crate::ops::score::changed);
                 self.problems.push(Bad::new(Flaw::InvalidValue, without_response(&fault)).at(&response.place));
             }
             if response.status == Status::Ok && options.needs > super::Needs::Scores {

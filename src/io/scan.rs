@@ -17,7 +17,7 @@ use super::source::{Content, Source};
 use super::split::Splitter;
 use super::table::Table;
 use super::{Fields, Place, ReadOptions, Role};
-use crate::{Error, Result, threads};
+use crate::{Error, Result, base::threads};
 
 /// Past this many, threads only wait for the one that reads.
 const MOST_THREADS: usize = 16;

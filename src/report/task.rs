@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{ReportOptions, rounded};
 use crate::io::text::excerpt;
 use crate::io::{Response, TrialRecord};
-use crate::turns::Tasks;
+use crate::method::turns::Tasks;
 use crate::{Candidate, Decision, Id, Ineligible, Occurrence};
 
 /// The most of one task that is drawn. The page says when there is more.
@@ -163,7 +163,7 @@ impl<'a> Batch<'a> {
         let old: Vec<f64> = from[..run].iter().map(|&row| self.rollouts[row].agreement).collect();
         let window = |mut agreements: Vec<f64>| {
             let shown: Vec<_> = agreements.iter().take(WINDOW).copied().map(rounded).collect();
-            json!([shown, decision.gain.map(|_| rounded(crate::mean::mean(&mut agreements))), agreements.len()])
+            json!([shown, decision.gain.map(|_| rounded(crate::method::mean::mean(&mut agreements))), agreements.len()])
         };
         let (start, close) = (trial.start(), self.trial_slack(index) <= self.options.close);
         let (from, turn, gain) = (label(start.trajectory), start.turn.to_string(), decision.gain.map(rounded));

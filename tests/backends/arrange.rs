@@ -1,7 +1,7 @@
 //! Lays the same responses out in any dtype, layout, stride and alignment.
 
 use fastrand::Rng;
-use frontier_opd::synthetic::{Pattern, log_probs, push};
+use frontier_opd::bench::synthetic::{Pattern, log_probs, push};
 use frontier_opd::{Batch, DType, DType::*, HostBatch, HostView, Memory, View};
 
 pub const FLOATS: [DType; 4] = [F32, BF16, F16, F64];

@@ -1,8 +1,8 @@
 //! Streams, contexts and the errors of a device.
 
 use cudarc::driver::result::ctx;
+use frontier_opd::bench::synthetic::{Pattern, Sample};
 use frontier_opd::cuda::{DeviceMemory, Gpu, Launch, Outputs};
-use frontier_opd::synthetic::{Pattern, Sample};
 use frontier_opd::{Batch, DType, Device, Error, OnInvalid, Options, View, response_scores};
 
 use crate::backend::{Backend, assert_same_bits, poisoned, stream};

@@ -3,7 +3,7 @@
 use approx::assert_abs_diff_eq;
 use fastrand::Rng;
 use frontier_opd::DType;
-use frontier_opd::synthetic::Pattern;
+use frontier_opd::bench::synthetic::Pattern;
 use num_bigint::BigInt;
 use num_rational::BigRational;
 use num_traits::{Signed, ToPrimitive};

@@ -1,7 +1,7 @@
 //! Offsets past 2^31 and 2^32. The arrays are mostly pages that nothing touches.
 
+use frontier_opd::bench::synthetic::push;
 use frontier_opd::cuda::{Buffer, DeviceMemory, Stream};
-use frontier_opd::synthetic::push;
 use frontier_opd::{Batch, DType, Logits, Memory, OnInvalid, Result, Scores, View, token_logprobs};
 
 use crate::backend::{Backend, on_standin, stream};

@@ -1,8 +1,8 @@
 //! Every backend gives the reference's bits.
 
 use fastrand::Rng;
+use frontier_opd::bench::synthetic::{Pattern, Sample};
 use frontier_opd::cuda::Launch;
-use frontier_opd::synthetic::{Pattern, Sample};
 use frontier_opd::{Batch, DType, Device, Status, View, diagnostic};
 
 use crate::arrange::{Arrangement, FLOATS, LAYOUTS, Layout, MASKS, Response, response};

@@ -1,8 +1,8 @@
 //! The definition of the scores, one token at a time. The fast paths share no arithmetic with it.
 
-use super::output::{Scores, Side, Status};
-use crate::batch::Span;
-use crate::{DType, Error, HostBatch};
+use super::output::Scores;
+use crate::base::batch::Span;
+use crate::{DType, Error, HostBatch, Side, Status};
 
 /// Gaps are summed as whole numbers of this many parts.
 const UNITS: f64 = (1u64 << 32) as f64;

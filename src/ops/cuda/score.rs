@@ -1,8 +1,8 @@
 //! Response scores and per-token gaps of data on the GPU.
 
 use super::{Buffer, DeviceBatch, DeviceMemory, Launch, Stream, args};
-use crate::batch::{Layout, Span, expect_bytes};
-use crate::score::{changed, first_refused, reference};
+use crate::base::batch::{Layout, Span, expect_bytes};
+use crate::ops::score::{changed, first_refused, reference};
 use crate::{Batch, DType, Error, OnInvalid, Result, Scores, Status, View};
 
 /// Where on the GPU the results go: one entry a response, as in [`Scores`], each aligned to its type.

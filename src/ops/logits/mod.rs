@@ -6,7 +6,7 @@ mod view;
 
 pub use view::{HostLogits, Logits, MAX_VOCAB};
 
-use crate::score::changed;
+use crate::ops::score::changed;
 use crate::{Batch, Device, Error, OnInvalid, Options, Result, Scores, View, cuda::Gpu, response_scores};
 
 /// `log_softmax(logits / temperature)[id]` for each position, row after row: 0 where masked.

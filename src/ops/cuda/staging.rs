@@ -9,8 +9,8 @@ use cudarc::driver::result;
 
 use super::score::statuses;
 use super::{Buffer, Gpu, Outputs, Stream};
-use crate::score::jobs::{self, Job};
-use crate::{Batch, DType, HostBatch, Options, Result, Scores, View, threads};
+use crate::ops::score::jobs::{self, Job};
+use crate::{Batch, DType, HostBatch, Options, Result, Scores, View, base::threads};
 
 /// Input and output bytes of the tokens in one slot. A longer response gets a larger slot for the call.
 const JOB_BYTES: usize = 4 << 20;

@@ -12,9 +12,9 @@ use fearless_simd::{dispatch, prelude::*};
 use super::jobs::{self, Job};
 use super::lanes::{BLOCK, GROUP, Sums, read_mask};
 use super::reference;
-use crate::batch::Layout;
-use crate::simd::prefetch;
-use crate::{DType, HostBatch, Options, Scores, SimdLevel, Status, threads};
+use crate::base::batch::Layout;
+use crate::base::simd::prefetch;
+use crate::{DType, HostBatch, Options, Scores, SimdLevel, Status, base::threads};
 
 /// Waking a thread takes about as long as scoring this many tokens.
 const TOKENS_A_THREAD: usize = 1 << 17;

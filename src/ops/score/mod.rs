@@ -6,9 +6,9 @@ mod lanes;
 pub(crate) mod output;
 pub(crate) mod reference;
 
-pub use output::{Gaps, Scores, Side, Status};
+pub use output::{Gaps, Scores};
 
-use crate::{DType, Device, Error, HostBatch, OnInvalid, Options, Result, cuda::Gpu};
+use crate::{DType, Device, Error, HostBatch, OnInvalid, Options, Result, Status, cuda::Gpu};
 
 /// Each response's disagreement, agreement, token count and status.
 ///

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::output::{Slots, take};
-use crate::batch::Layout;
+use crate::base::batch::Layout;
 use crate::{HostBatch, Scores};
 
 pub(crate) struct Job<'a> {

@@ -1,7 +1,7 @@
 //! Borrowed logits, with the token that each row is asked about.
 
-use crate::batch::{expect_dtype, expect_shape};
-use crate::view::check_extent;
+use crate::base::batch::{expect_dtype, expect_shape};
+use crate::base::view::check_extent;
 use crate::{DType, Error, Memory, Result, View};
 
 /// The widest row of logits.

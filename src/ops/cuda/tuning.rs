@@ -1,7 +1,7 @@
 //! The shape of a scoring launch. No shape changes a bit of any result.
 
 use super::{DeviceBatch, Gpu};
-use crate::batch::Layout;
+use crate::base::batch::Layout;
 use crate::{Error, Result};
 
 /// How a batch is dealt to the GPU's threads.

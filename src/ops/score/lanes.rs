@@ -10,7 +10,7 @@ use fearless_simd::{u8x64, u16x32, u32x16, u64x8};
 use half::{bf16, f16};
 
 use crate::DType;
-use crate::simd::{from_f16, load_floats};
+use crate::base::simd::{from_f16, load_floats};
 
 /// Tokens in a block: one bit each of a `u64`.
 pub(super) const BLOCK: usize = 64;

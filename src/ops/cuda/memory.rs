@@ -7,7 +7,7 @@ use bytemuck::{NoUninit, Pod};
 use cudarc::driver::result;
 
 use super::Stream;
-use crate::batch::Span;
+use crate::base::batch::Span;
 use crate::{Batch, HostBatch, HostView, Memory, Result, View};
 
 /// Borrowed bytes on a GPU.
@@ -120,7 +120,7 @@ impl Stream {
     /// Copies `values` over `memory`, which has the same size, and waits.
     pub fn write<T: NoUninit>(&self, memory: DeviceMemory, values: &[T]) -> Result<()> {
         self.check_owns([memory])?;
-        crate::batch::expect_bytes("the copy", memory.len, size_of_val(values))?;
+        crate::base::batch::expect_bytes("the copy", memory.len, size_of_val(values))?;
         if memory.len > 0 {
             // SAFETY: the sizes match, and `values` outlives the wait below.
             let copy = || unsafe { result::memcpy_htod_async(memory.address, values, self.raw()) };

@@ -1,7 +1,7 @@
 //! Seeded log-probs with a real model's skew, for the diagnostic, benchmarks and tests.
 //!
 //! ```
-//! use frontier_opd::synthetic::{Pattern, Sample};
+//! use frontier_opd::bench::synthetic::{Pattern, Sample};
 //! use frontier_opd::{DType, Options, response_scores};
 //!
 //! let sample = Sample::new(42, (8, 512), DType::BF16, Pattern::Ragged, DType::Bool);

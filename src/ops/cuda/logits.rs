@@ -2,9 +2,9 @@
 
 use super::staging::Slot;
 use super::{Buffer, DeviceMemory, Gpu, Stream, args};
-use crate::batch::{Span, expect_bytes};
-use crate::logits::reference;
-use crate::score::changed;
+use crate::base::batch::{Span, expect_bytes};
+use crate::ops::logits::reference;
+use crate::ops::score::changed;
 use crate::{Batch, DType, Error, HostLogits, Logits, OnInvalid, Result, Scores, Side, View};
 
 /// `LOGITS_BLOCK` of kernels/logits.cuh.

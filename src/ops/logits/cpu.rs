@@ -8,8 +8,8 @@
 use fearless_simd::{dispatch, f32x16, prelude::*, u32x16};
 
 use super::reference;
-use crate::simd::{load_floats, prefetch};
-use crate::{DType, HostLogits, Options, SimdLevel, threads};
+use crate::base::simd::{load_floats, prefetch};
+use crate::{DType, HostLogits, Options, SimdLevel, base::threads};
 
 const LANES: usize = 16;
 /// Elements in one step. Its four vectors are independent, which hides the polynomial's latency.

@@ -4,9 +4,9 @@ use std::cmp::Ordering;
 
 use hashbrown::HashMap;
 
-use crate::mean::{MAX_SCORE, mean};
-use crate::turns::{Tasks, sort_turns};
-use crate::{Error, Id, Result, TurnId, threads};
+use crate::method::mean::{MAX_SCORE, mean};
+use crate::method::turns::{Tasks, sort_turns};
+use crate::{Error, Id, Result, TurnId, base::threads};
 
 /// One visit to a state.
 #[derive(Clone, Copy, Debug)]

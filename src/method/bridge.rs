@@ -1,7 +1,7 @@
 //! Decides whether a teacher's bridge may be trained on, by comparing two windows of equal length.
 
-use crate::mean::{MAX_SCORE, mean};
-use crate::turns::{Tasks, sort_turns};
+use crate::method::mean::{MAX_SCORE, mean};
+use crate::method::turns::{Tasks, sort_turns};
 use crate::{Error, Result, TurnId};
 
 /// Options of [`accept_bridge`]. The defaults are the paper's.

@@ -1,0 +1,6 @@
+//! The operations over tokens, each with its scalar reference, its CPU path and its launcher, and the CUDA driver.
+
+pub mod cuda;
+pub(crate) mod logits;
+pub(crate) mod options;
+pub(crate) mod score;
