@@ -1,0 +1,243 @@
+"""`TransformersModel`, and through it what the ready models share, against plain forward passes."""
+
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import tiny_models as tiny
+from tiny_models import assert_close, make_model, make_tokenizer, openings, play, reference, torch
+
+from frontier_opd.loop import BridgeLoop, Context, Options, Response, Step, Turn
+from frontier_opd.models import TransformersModel, chat
+from frontier_opd.models.passes import score_together
+
+KINDS = ["llama", "gpt2", "gemma2", "bloom"]
+
+
+def ready(kind="llama", template=tiny.PLAIN, seed=0, **settings):
+    return TransformersModel(make_model(kind, seed), make_tokenizer(template), **{"max_new_tokens": 4, **settings})
+
+
+def expected(model, contexts, responses):
+    prompts = model.prompt_ids(contexts)
+    return [reference(model.model, p, r.token_ids) for p, r in zip(prompts, responses, strict=True)]
+
+
+def input_shapes(model):
+    shapes = []
+    model.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    return shapes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0}, {"temperature": 0.5, "top_p": 0.6}])
+def test_padded_batches_give_the_log_probs_at_temperature_one(kind, sampling):
+    model, contexts = ready(kind, **sampling), openings(5)
+    responses = model.respond(contexts)
+    right = expected(model, contexts, responses)
+    assert_close([response.logp for response in responses], right)
+    assert_close(model.score(contexts, responses), right)
+
+
+def test_dropout_and_the_models_own_settings_are_set_aside_and_put_back():
+    model, contexts = ready("gpt2"), openings(3)
+    own = model.model.generation_config
+    own.update(repetition_penalty=5.0, suppress_tokens=list(range(100)), do_sample=True, top_k=1, num_beams=2)
+    model.model.train().lm_head.eval()
+    responses = model.respond(contexts)
+    scores = model.score(contexts, responses)
+    assert model.model.training and not model.model.lm_head.training and model.model.generation_config is own
+    model.model.eval()
+    assert_close(scores, expected(model, contexts, responses))
+    assert_close([response.logp for response in responses], scores)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.5])
+def test_tokens_are_sampled_as_often_as_the_temperature_says(temperature):
+    model = ready(prompt=lambda context: [5, 6], max_new_tokens=1, temperature=temperature)
+    counts = Counter(response.token_ids[0] for response in model.respond(openings(1) * 3000))
+    with torch.no_grad():
+        shares = (model.model(torch.tensor([[5, 6]])).logits[0, -1] / temperature).softmax(0)
+    assert max(abs(counts[token] / 3000 - share) for token, share in enumerate(shares.tolist())) < 0.025
+
+
+def test_a_response_stops_at_its_end_token_and_keeps_it():
+    model = ready(end_ids=range(100), max_new_tokens=3, action=str.upper)
+    responses = model.respond(openings(12) * 3)
+    assert {len(response.token_ids) for response in responses} == {1, 2, 3}
+    for response in responses:
+        *body, last = response.token_ids
+        assert min(body, default=100) >= 100 and (last < 100 or len(body) == 2)
+        assert response.action == model.tokenizer.decode(body if last < 100 else [*body, last]).upper()
+
+
+def test_choices_constrain_the_sampling_and_not_the_log_probs():
+    offered = [["go", "go north", "open the door"], ["café"], ["the key is in the box, in the hall"]]
+    model, contexts = ready(choices=lambda context: offered[context.task], temperature=20), openings(3) * 20
+    responses = model.respond(contexts)
+    for task, choices in enumerate(offered):
+        assert {response.action for response in responses[task::3]} == set(choices)
+    assert all("".join(response.fields["token_texts"]) == response.action + "<end>" for response in responses)
+    assert_close([response.logp for response in responses[:6]], expected(model, contexts[:6], responses[:6]))
+
+
+@pytest.mark.parametrize("template", [tiny.PLAIN, tiny.TRIMS, tiny.SPACED], ids=["plain", "trims", "spaced"])
+def test_thirty_turns_are_scored_in_one_pass(template):
+    student, teacher = ready(template=template), ready(template=template, seed=1)
+    contexts, responses = play(student, 30)
+    respelled = [student.tokenizer.encode(r.fields["text"]) != r.token_ids for r in responses]
+    assert sum(respelled) > 5, "the test needs responses whose text does not give back their ids"
+    shapes = input_shapes(teacher)
+    scores = teacher.score(contexts, responses)
+    length = len(teacher.prompt_ids(contexts)[-1]) + len(responses[-1].token_ids)
+    assert shapes == [(1, length)] and teacher.tokens_read == length
+    assert_close(scores, expected(teacher, contexts, responses))
+    assert_close(scores, [teacher.score([c], [r])[0] for c, r in zip(contexts, responses, strict=True)])
+
+
+@pytest.mark.parametrize("template", [tiny.CUTS_RESPONSES, tiny.FORGETS], ids=["cuts responses", "forgets"])
+def test_a_template_that_rewrites_history_is_obeyed(template):
+    model = ready(template=template, choices=lambda context: ["go north", "open the door"])
+    contexts, responses = play(model, 6)
+    prompts = [model.tokenizer.apply_chat_template(chat(c), add_generation_prompt=True)["input_ids"] for c in contexts]
+    assert model.prompt_ids(contexts) == prompts
+    assert_close(model.score(contexts, responses), expected(model, contexts, responses))
+    assert model.tokens_read == sum(len(p) + len(r.token_ids) for p, r in zip(prompts, responses, strict=True))
+
+
+def test_a_prompt_reads_as_the_template_wrote_it():
+    def examples_and_last_turns(context):
+        example = [{"role": "user", "content": "hall"}, {"role": "assistant", "content": "go"}]
+        return example + chat(context)[-5:]
+
+    for prompt in (chat, examples_and_last_turns, lambda context: chat(context, system="the \U0010fffd key")):
+        model = ready(prompt=prompt)
+        contexts, _ = play(model, 5)
+        for context, ids in zip(contexts, model.prompt_ids(contexts), strict=True):
+            text = model.tokenizer.apply_chat_template(prompt(context), add_generation_prompt=True, tokenize=False)
+            assert model.tokenizer.decode(ids) == text
+
+
+def test_template_variables_reach_the_template():
+    model = TransformersModel(make_model(), make_tokenizer(tiny.template(start="mood")), template={"mood": "calm"})
+    assert model.tokenizer.decode(model.prompt_ids(openings(1))[0]).endswith("calm")
+
+
+def test_requests_in_any_order_get_their_own_values_from_the_fewest_passes():
+    rng = random.Random(0)
+    for _ in range(300):
+        prompts, responses = ([rng.choices((0, 1), k=rng.randint(n, 3)) for _ in range(8)] for n in (1, 0))
+        seen = []
+
+        def read(passes, seen=seen):
+            seen += [tuple(one.ids) for one in passes]
+            return [[one.ids[: position + 1] for position in one.positions] for one in passes]
+
+        pairs = list(zip(prompts, responses, strict=True))
+        assert score_together(prompts, responses, read) == [[p + r[: n + 1] for n in range(len(r))] for p, r in pairs]
+        whole = {tuple(p + r) for p, r in pairs if r}
+        assert sorted(seen) == sorted(a for a in whole if not any(a != b and b[: len(a)] == a for b in whole))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_logits_are_made_only_for_the_responses(kind):
+    model, contexts, rows = ready(kind), openings(4), []
+    model.model.get_output_embeddings().register_forward_hook(lambda _, __, out: rows.append(out.shape[:-1].numel()))
+    responses = model.respond(contexts)
+    assert set(rows) == {4}
+    model.score(contexts, responses)
+    assert rows[-1] == sum(len(response.token_ids) for response in responses)
+
+
+def test_batches_stay_within_the_token_budget():
+    model, contexts = ready(batch_tokens=90), [*openings(8)[::-1], *openings(3), Context(0, (), "hall " * 99)]
+    shapes = input_shapes(model)
+    responses = model.respond(contexts)
+    scores = model.score(contexts, responses)
+    assert all(rows * width <= 90 or rows == 1 for rows, width in shapes) and max(shapes)[0] > 1
+    assert_close(scores, expected(model, contexts, responses))
+    assert model.respond([]) == model.score([], []) == [] and model.score(contexts[:1], [Response("", [])]) == [[]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_models(dtype):
+    model, contexts = ready(), openings(3)
+    model.model.to(dtype)
+    responses = model.respond(contexts)
+    assert_close(model.score(contexts, responses), expected(model, contexts, responses), 0.1)
+
+
+def test_a_model_loads_from_a_folder(tmp_path):
+    saved = ready(temperature=0)
+    saved.model.save_pretrained(tmp_path)
+    saved.tokenizer.save_pretrained(tmp_path)
+    loaded = TransformersModel(tmp_path, temperature=0, max_new_tokens=4)
+    assert loaded.respond(openings(1))[0].token_ids == saved.respond(openings(1))[0].token_ids
+
+
+def test_a_teacher_with_another_tokenizer_is_refused():
+    contexts = openings(1)
+    responses = ready(choices=lambda context: ["open the door"]).respond(contexts)
+    teacher = TransformersModel(make_model(), make_tokenizer(corpus=["quick brown foxes jump over lazy dogs by twos"]))
+    with pytest.raises(ValueError, match=r"task 0, turn 0: the response 'open the door<end>'.*share a tokenizer"):
+        teacher.score(contexts, responses)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"prompt": lambda context: "go north"}, "task 0, turn 0: a prompt is a list of messages or of token ids"),
+        ({"prompt": lambda context: [[1, 2]]}, "a prompt is a list of messages or of token ids"),
+        ({"prompt": lambda context: []}, "the prompt is empty"),
+        ({"prompt": lambda context: [1, 300]}, "token id 300 is outside the model's vocabulary of 300"),
+        ({"prompt": lambda context: [1] * 509, "kind": "gpt2"}, "513 tokens, but the model has 512 positions"),
+        ({"choices": lambda context: []}, "choices must give a list of one or more texts"),
+        ({"choices": lambda context: "go"}, "choices must give a list of one or more texts"),
+        ({"template": None}, "no chat template"),
+        ({"temperature": -1}, "temperature must be"),
+        ({"top_p": 0}, "top_p must be"),
+        ({"max_new_tokens": 0}, "max_new_tokens must be"),
+        ({"batch_tokens": 0}, "batch_tokens must be"),
+        ({"end_ids": []}, "no token ends a response"),
+        ({"top_k": 5}, "top_k"),
+    ],
+)
+def test_bad_input_names_its_cause(settings, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ready(**settings).respond(openings(1))
+
+
+def test_a_missing_package_names_the_extra():
+    code = "import sys; sys.modules['torch'] = None; from frontier_opd.models import TransformersModel"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert "TransformersModel needs torch: install frontier-opd[transformers]" in done.stderr
+
+
+class Counting:
+    def reset(self, task):
+        self.said = ""
+        return f"You are in the hall {task}."
+
+    def step(self, action):
+        self.said += action
+        return Step(f"{len(self.said)} keys", legal=True)
+
+    def state_key(self):
+        return f"said {self.said}"
+
+
+def test_the_loop_saves_each_models_log_probs_under_its_own_prompt():
+    student, teacher = ready(), ready(seed=1, prompt=lambda context: chat(context, system="open the door"))
+    options = Options(trajectories=2, max_turns=6, budget=2, margin=-100, allow_suspect=True)
+    result = BridgeLoop(Counting, student, teacher, tasks=[0], options=options).run()
+    assert Counter(row["source"] for row in result.pool) == {"student": 12, "bridge": 2}
+    rows, world, history = result.rollouts[:6], Counting(), ()
+    observation = world.reset(0)
+    for row in rows:
+        context = Context(0, history, observation)
+        response = Response(row["action"], row["token_ids"], fields={"text": row["text"]})
+        assert_close([row["student_logp"]], expected(student, [context], [response]))
+        assert_close([row["teacher_logp"]], expected(teacher, [context], [response]))
+        history, observation = (*history, Turn(observation, response)), world.step(row["action"]).observation

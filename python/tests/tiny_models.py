@@ -1,0 +1,83 @@
+"""Tokenizers, chat templates and random models made on the spot, and a slow, plain way to score with them."""
+
+import pytest
+
+from frontier_opd.loop import Context, Turn
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+
+CORPUS = ["You are in the hall. The key is in the box.", "go north", "open the door", "system user assistant café"]
+
+
+def template(content="m.content", header="'<s>' + m.role + '\n'", start="'<s>assistant\n'"):
+    turns = "{% for m in messages %}{{ " + header + " }}{{ " + content + " }}{{ '<end>\n' }}{% endfor %}"
+    return turns + "{% if add_generation_prompt %}{{ " + start + " }}{% endif %}"
+
+
+PLAIN = template()
+TRIMS = template("m.content | trim")
+SPACED = template("m.content | trim", header="'<s>' + m.role + ' '", start="'<s>assistant'")
+# Like templates that drop reasoning from past responses, or old observations.
+CUTS_RESPONSES = template("m.content[1:] if m.role == 'assistant' else m.content")
+FORGETS = template("m.content if loop.last or m.role == 'assistant' else 'forgotten'")
+
+
+def make_tokenizer(chat_template=PLAIN, corpus=CORPUS):
+    """Byte-level BPE, in which most texts have several spellings. Its EOS is not the template's end of turn."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=300, special_tokens=["<eos>", "<s>", "<end>"], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(corpus, trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<eos>", chat_template=chat_template
+    )
+
+
+def make_model(kind="llama", seed=0):
+    small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3}
+    rotary = {"intermediate_size": 16, "num_key_value_heads": 1}
+    own = {
+        "llama": rotary,
+        "gpt2": {"n_positions": 512},
+        "gemma2": {**rotary, "head_dim": 8, "final_logit_softcapping": 1.5, "sliding_window": 8},
+        "bloom": {},
+    }
+    ids = {"vocab_size": 300, "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **small, **own[kind], **ids)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def reference(model, prompt, response):
+    """One sequence, no padding, all logits."""
+    ids = torch.tensor([[*prompt, *response]])
+    with torch.no_grad():
+        logp = model(ids).logits[0, :-1].double().log_softmax(-1)
+    return logp.gather(1, ids[0, 1:, None])[len(prompt) - 1 :, 0].tolist()
+
+
+def openings(count):
+    """First turns, whose prompts differ in length."""
+    return [Context(task, (), "You are in the hall." + " go north" * task) for task in range(count)]
+
+
+def play(model, turns):
+    """The contexts and responses of one trajectory."""
+    contexts, responses = [], []
+    for turn in range(turns):
+        history = tuple(Turn(c.observation, r) for c, r in zip(contexts, responses, strict=True))
+        contexts.append(Context("task", history, f"You are in the hall {turn}."))
+        responses += model.respond(contexts[-1:])
+    return contexts, responses
+
+
+def assert_close(rows, expected, tolerance=1e-4):
+    assert len(rows) == len(expected)
+    for row, values in zip(rows, expected, strict=True):
+        assert list(row) == pytest.approx(list(values), abs=tolerance)
