@@ -61,7 +61,7 @@ def test_replay_follows_the_representative_and_the_models_see_its_history():
     ((bridged,),) = teacher.responded
     assert (bridged.task, bridged.observation) == ("a", 2)
     assert [turn.observation for turn in bridged.history] == [0, 0, 1]
-    assert bridged.history[0].response == Response("stay", [0], [1], fields={"text": "hm"})
+    assert bridged.history[0].response == Response("stay", [0], fields={"text": "hm"})
     last = student.responded[-1][0]
     assert [turn.response.action for turn in last.history] == ["stay", "walk", "walk", "leap", "walk", "walk"]
 
@@ -248,7 +248,7 @@ def test_existing_rollouts_may_name_states_by_observation_and_actions():
             return fo.state_key(f"at {self.position}", ["walk", "leap"])
 
     rows = make_loop(budget=0).run().rollouts
-    described = [{"observation": row.pop("state"), "actions": ["leap", "walk"], **row} for row in rows]
+    described = [row | {"observation": row["state"], "actions": ["leap", "walk"], "state": None} for row in rows]
     assert verdicts(make_loop(environment=Described, rollouts=described).run()) == ["accepted"] * 4
 
 

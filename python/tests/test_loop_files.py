@@ -77,7 +77,13 @@ def test_command_line_agrees(saved, name, arguments):
 def test_files_hold_the_result_and_nothing_else(tmp_path):
     result = make_loop().run(tmp_path / "new" / "folder")
     files = {path.stem: read(path.read_text()) for path in (tmp_path / "new" / "folder").iterdir()}
-    assert files == {name: rows for name, rows in vars(result).items() if name != "spent"}
+    assert files.pop("run") == [
+        {"format": 1, "finished": True, "tasks": ["a"], "rollouts": None, "teacher": True}
+        | {"trajectories": 1, "max_turns": 8, "budget": 4, "bridge_horizon": 1, "continuation_horizon": 3}
+        | {"min_score": None, "margin": 0, "selector": None, "on_invalid": "raise", "allow_suspect": False}
+        | {"spent": {"rollouts": 8, "accepted": 16, "rejected": 0, "unfinished": 0}}
+    ]
+    assert files == {name: getattr(result, name) for name in ("rollouts", "frontier", "trials", "verdicts", "pool")}
 
 
 def test_saved_rollouts_can_start_another_loop(tmp_path):
@@ -116,7 +122,9 @@ def test_suspect_log_probs_give_no_pool(tmp_path, slip, title, where, file, brid
     for _ in range(2):
         with pytest.raises(ValueError, match=rf"{title}: {file}\.jsonl, line 1"):
             loop.run(tmp_path)
-    assert (teacher.turns, loop.result().pool, (tmp_path / "pool.jsonl").read_text()) == (bridges, [], "")
+    assert (teacher.turns, loop.result().pool, (tmp_path / "pool.jsonl").exists()) == (bridges, [], False)
     assert len(read((tmp_path / "rollouts.jsonl").read_text())) == 8
-    assert len(make_loop(*models_with_a_slip(slip, where), allow_suspect=True).run().pool) >= 8
+    student, teacher = models_with_a_slip(slip, where)
+    assert len(make_loop(student, teacher, allow_suspect=True).run(tmp_path, resume=True).pool) >= 8
+    assert teacher.turns == 4 - bridges
     assert len(make_loop(*models_with_a_slip(slip, ())).run().pool) >= 8

@@ -67,7 +67,8 @@ def test_finished_trials_are_saved_when_a_model_fails(tmp_path, error):
     def lines(name):
         return [json.loads(line) for line in (tmp_path / f"{name}.jsonl").read_text().splitlines()]
 
-    assert [len(lines(name)) for name in ("rollouts", "frontier", "trials", "verdicts", "pool")] == [8, 4, 2, 2, 10]
+    assert [len(lines(name)) for name in ("rollouts", "frontier", "trials", "verdicts")] == [8, 4, 2, 2]
+    assert (loop.result().finished, loop.result().pool, (tmp_path / "pool.jsonl").exists()) == (False, [], False)
     assert loop.run(tmp_path) == make_loop().run()
     assert len(lines("trials")) == 4
     assert len(log) == 1 + 4, "the environments were sound, so none is replayed again"
@@ -100,7 +101,7 @@ def test_irreversible_action_of_a_trial_is_not_replayed_after_a_failure():
     with pytest.raises(RuntimeError):
         loop.run()
     result = loop.run()
-    assert (verdicts(result), result.spent.rejected, log[2:]) == (["replay_failed"], 2, [[]])
+    assert (verdicts(result), result.spent.rejected, log[2:]) == (["replay_failed"], 2, [["walk", "walk"]])
 
 
 def test_another_runs_files_are_never_replaced(tmp_path):

@@ -1,70 +1,60 @@
-"""The rules of one rollout or one trial: how it starts, who plays next, and when it stops. No model is called here."""
+"""The rules of one rollout or one trial: who plays next, when it stops, and its rows. No user code is called here."""
 
 from __future__ import annotations
 
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
+
+import numpy as np
 
 from .options import Options
-from .protocols import RESERVED, Context, Environment, Id, Response, Row, Step, Turn
+from .plain import Form, Id, Row
+from .protocols import Response, Role
 
-Role = Literal["student", "teacher"]
 
+@dataclass(slots=True)
+class Played:
+    """One generated turn."""
 
-@dataclass
-class Position:
-    """An environment in mid-episode, and what has been seen of it."""
-
-    environment: Environment[Any]
-    context: Context[Any]
+    role: Role
     state: Id
-
-    @classmethod
-    def reset(cls, environment: Environment[Any], task: Id) -> Position:
-        """Start `task`."""
-        context = Context(task, (), environment.reset(task))
-        return cls(environment, context, as_id(environment.state_key(), "a state key"))
-
-    def advance(self, response: Response) -> Step[Any]:
-        """Take the response's action."""
-        step, before = self.environment.step(response.action), self.context
-        if not isinstance(step, Step):
-            raise TypeError(f"the environment's step gave a {type(step).__name__}, not a Step")
-        self.context = Context(before.task, (*before.history, Turn(before.observation, response)), step.observation)
-        self.state = "" if step.done else as_id(self.environment.state_key(), "a state key")
-        return step
-
-    def replay(self, rows: Sequence[Row], state: Id) -> str | None:
-        """Take the actions of `rows`, which led to `state`. Return how the episode went another way, if it did."""
-        for row in rows:
-            if row["state"] not in ("", self.state):
-                return f"turn {row['turn']} started in {row['state']!r}, but its replay in {self.state!r}"
-            if self.advance(_response(row)).done:
-                return f"the replay of turn {row['turn']} ended the episode"
-        return None if state in ("", self.state) else f"the replay reached {self.state!r}, not {state!r}"
+    """The state in which it started."""
+    observation: str | None
+    form: Form
+    prompt: tuple[int, list[int]] | None
+    """The student's prompt: the number of tokens that it shares with the previous turn's, and the rest."""
+    response: Response
+    logp: dict[Role, Sequence[float]]
+    """From each model that has scored it."""
+    step: Row | None = None
+    """The journal's step event, once the action has been taken."""
 
 
 class Episode(ABC):
-    """Turns played in one environment. All its progress is kept here, so that it outlives an exception."""
+    """The turns of one episode. They change only through `apply`."""
 
-    def __init__(self, task: Id, trajectory: Id, turn: int, options: Options) -> None:
-        """Prepare to play from `turn`."""
-        self.task, self.trajectory, self.turn, self.options = task, trajectory, turn, options
-        self.played: list[Row] = []
-        self.pending: Response | None = None
-        """A response that has been generated but not played."""
-        self.state: Id = ""
-        """The state in which the next turn starts."""
+    def __init__(self, number: int, start: Row, scorers: Sequence[Role], options: Options) -> None:
+        """Prepare to play from `start`'s task, trajectory, turn and state. `number` names it in the journal."""
+        self.number, self.options = number, options
+        self.task: Id = start["task"]
+        self.trajectory: Id = start["trajectory"]
+        self.turn: int = start["turn"]
+        self.state: Id = start["state"]
+        """The state that the last action led to."""
+        self.history: Sequence[tuple[Row, Response]] = ()
+        """The turns to replay before the first."""
+        self.turns: list[Played] = []
+        self.unscored: dict[Role, list[int]] = {role: [] for role in scorers}
+        """For each model, the indices of the turns that it has yet to score."""
+        self.spent = 0
+        """The responses generated."""
+        self.played = 0
+        """The actions taken."""
+        self.replayable = True
         self.finished = False
-        self._replayable = True
-
-    @property
-    def spent(self) -> int:
-        """The turns generated."""
-        return len(self.played) + (self.pending is not None)
+        self._prompt: list[int] = []
 
     @property
     @abstractmethod
@@ -77,35 +67,89 @@ class Episode(ABC):
         return "student"
 
     @property
-    def place(self) -> str:
-        """The next turn's name in messages."""
-        return f"task {self.task!r}, trajectory {self.trajectory!r}, turn {self.turn + len(self.played)}"
+    def pending(self) -> Response | None:
+        """A response whose action has not been taken."""
+        return self.turns[-1].response if self.turns and self.turns[-1].step is None else None
+
+    @property
+    def settled(self) -> bool:
+        """Whether it is over and scored."""
+        return self.finished and not any(self.unscored.values())
+
+    def place(self, index: int) -> str:
+        """Name one of its turns in a message."""
+        return f"task {self.task!r}, trajectory {self.trajectory!r}, turn {self.turn + index}"
+
+    def shorten(self, prompt: list[int]) -> tuple[int, list[int]]:
+        """Return the next turn's prompt as `Played` holds it. Whole prompts grow with the square of the turns."""
+        shared = min(len(prompt), len(self._prompt))
+        if prompt[:shared] != self._prompt[:shared]:
+            shared = int(np.argmax(np.not_equal(prompt[:shared], self._prompt[:shared])))
+        return shared, prompt[shared:]
+
+    def apply(self, event: Row) -> None:
+        """Take in an event of the journal."""
+        match event["event"]:
+            case "response":
+                self._add(event)
+            case "logp":
+                self.turns[event["index"]].logp[event["role"]] = event["values"]
+                self.unscored[event["role"]].remove(event["index"])
+            case "step":
+                self.turns[-1].step, self.state = event, event["state"]
+                self.played += 1
+                self.replayable = self.replayable and event["replayable"]
+                self._after(self.turns[-1].response, event)
+            case "stop":
+                del self.turns[event["keep"] :]
+                for indices in self.unscored.values():
+                    indices[:] = [index for index in indices if index < event["keep"]]
+                self._abandon(event["reason"])
+
+    def responses(self) -> list[Row]:
+        """Return the turns that are played and scored, as a file holds them."""
+        rows: list[Row] = []
+        prompt: list[int] = []
+        for played in self.turns:
+            response, step = played.response, played.step
+            if step is None or not all(role in played.logp for role in self.unscored):
+                break
+            row = {"state": played.state, "valid_actions": step["legal"], "action": response.action}
+            row |= {} if played.observation is None else {"observation": played.observation}
+            row |= {name: step[name] for name in ("done", "reward", "success", "info") if name in step}
+            row |= response.fields
+            if played.prompt is not None:
+                prompt = prompt[: played.prompt[0]] + played.prompt[1]
+                # The student's own field wins. The teacher's would hold the teacher's prompt.
+                if played.role == "teacher" or "student_prompt_ids" not in row:
+                    row["student_prompt_ids"] = prompt
+            row |= {"token_ids": response.token_ids, "mask": mask_of(response)}
+            rows.append(row | {f"{role}_logp": played.logp[role] for role in self.unscored})
+        return rows
+
+    def _add(self, event: Row) -> None:
+        response, prompt = event["response"], event["prompt"]
+        logp = self._known_logp(event["state"], response) or ({self.role: response.logp} if event["scored"] else {})
+        for role, indices in self.unscored.items():
+            if role not in logp:
+                indices.append(len(self.turns))
+        if prompt is not None:
+            self._prompt[prompt[0] :] = prompt[1]
+        self.turns.append(
+            Played(self.role, event["state"], event["observation"], event["form"], prompt, response, logp)
+        )
+        self.spent += 1
+
+    def _known_logp(self, state: Id, response: Response) -> dict[Role, Any]:
+        """Return both models' log-probs of the next response if they are known without asking, or nothing."""
+        return {}
 
     @abstractmethod
-    def enter(self, environment: Environment[Any]) -> Position:
-        """Bring `environment` to where the next turn starts, or finish if that cannot be done."""
+    def _after(self, response: Response, step: Row) -> None:
+        """Apply the rules to the action just taken."""
 
-    def play(self, position: Position, response: Response, logp: Mapping[Role, Sequence[float]]) -> None:
-        """Take a scored response's action and record the turn."""
-        state, step = position.state, position.advance(response)
-        row = {
-            "turn": self.turn + len(self.played),
-            "state": state,
-            "valid_actions": bool(step.legal),
-            "action": response.action,
-            **response.fields,
-            "token_ids": response.token_ids,
-            "mask": mask_of(response),
-            "student_logp": logp["student"],
-            "teacher_logp": logp["teacher"],
-        }
-        self.played, self.pending, self.state = [*self.played, row], None, position.state
-        self._after(row, response, step)
-        self._replayable = self._replayable and bool(step.replayable)
-
-    @abstractmethod
-    def _after(self, row: Row, response: Response, step: Step[Any]) -> None:
-        """Apply the rules to the turn just recorded."""
+    def _abandon(self, reason: str) -> None:
+        self.finished = True
 
 
 class Rollout(Episode):
@@ -116,36 +160,34 @@ class Rollout(Episode):
         """The most turns that may be played."""
         return self.options.max_turns
 
-    def enter(self, environment: Environment[Any]) -> Position:
-        """Start the task. After an interruption, replay the turns so far, or end with them if that cannot be done."""
-        position = Position.reset(environment, self.task)
-        if self.spent:
-            self.finished = not self._replayable or position.replay(self.played, self.state) is not None
-        else:
-            self.state = position.state
-        return position
-
     def rows(self) -> list[Row]:
-        """Return the turns so far, as lines of a rollouts file."""
-        ids = {"task": self.task, "trajectory": self.trajectory}
-        return [{**ids, **row, "remaining_turns": len(self.played) - row["turn"]} for row in self.played]
+        """Return the turns that are played and scored, as lines of a rollouts file."""
+        responses, rows, replayable = self.responses(), [], True
+        for turn, (row, played) in enumerate(zip(responses, self.turns, strict=False)):
+            ids = {"task": self.task, "trajectory": self.trajectory, "turn": turn}
+            rows.append({**ids, **row, "replayable_prefix": replayable, "remaining_turns": len(responses) - turn})
+            replayable = replayable and played.step is not None and played.step["replayable"]
+        return rows
 
-    def _after(self, row: Row, response: Response, step: Step[Any]) -> None:
-        row["replayable_prefix"] = self._replayable
-        self.finished = bool(step.done) or len(self.played) == self.limit
+    def _after(self, response: Response, step: Row) -> None:
+        self.finished = step["done"] or self.played == self.limit
 
 
 class Trial(Episode):
     """A replay of a representative's history, then the teacher's bridge and the student's continuation."""
 
-    def __init__(self, start: Row, history: Sequence[Row], options: Options) -> None:
-        """Prepare a trial at `start`, whose trajectory's earlier turns are `history`, in order."""
-        super().__init__(start["task"], start["trajectory"], start["turn"], options)
-        self.state = start["state"]
-        self._history = history
+    def __init__(
+        self, number: int, start: Row, history: Sequence[tuple[Row, Response]], window: Sequence[Row], options: Options
+    ) -> None:
+        """Prepare a trial. `history` has its trajectory's earlier turns, and `window` those from `start` on."""
+        super().__init__(number, start, ("student", "teacher"), options)
+        self.history = history
+        self._unrepeated = list(window)
         self._bridge_length: int | None = None
         self._gates_passed = 0
         self._reason: str | None = None
+        if history and history[0][0]["turn"] != self.turn - len(history):
+            self._abandon("a turn of the history is missing from the rollouts")
 
     @property
     def limit(self) -> int:
@@ -157,26 +199,14 @@ class Trial(Episode):
         """Who plays next."""
         return "teacher" if self._bridge_length is None else "student"
 
-    @property
-    def place(self) -> str:
-        """The next turn's name in messages."""
-        return f"{super().place} (in the trial from turn {self.turn})"
-
-    def enter(self, environment: Environment[Any]) -> Position:
-        """Replay the history, and after an interruption the trial's own turns too."""
-        position = Position.reset(environment, self.task)
-        if self._history and self._history[0]["turn"] != self.turn - len(self._history):
-            self._stop(0, "a turn of the history is missing from the rollouts")
-        elif not self._replayable:
-            self._stop(0, "the trial was interrupted after an action that cannot be replayed")
-        elif reason := position.replay([*self._history, *self.played], self.state):
-            self._stop(0, reason)
-        return position
+    def place(self, index: int) -> str:
+        """Name one of its turns in a message."""
+        return f"{super().place(index)} (in the trial from turn {self.turn})"
 
     def row(self) -> Row:
-        """Return the finished trial, as a line of a trials file."""
-        length = len(self.played) if self._bridge_length is None else self._bridge_length
-        responses = [{name: value for name, value in row.items() if name != "turn"} for row in self.played]
+        """Return the settled trial, as a line of a trials file."""
+        responses = self.responses()
+        length = len(responses) if self._bridge_length is None else self._bridge_length
         return {
             "task": self.task,
             "trajectory": self.trajectory,
@@ -189,21 +219,35 @@ class Trial(Episode):
             "continuation": responses[length:],
         }
 
-    def _after(self, row: Row, response: Response, step: Step[Any]) -> None:
+    def _known_logp(self, state: Id, response: Response) -> dict[Role, Any]:
+        """While the trial repeats its original window, it takes the window's log-probs.
+
+        Scoring the same tokens again would only add the noise of another batch, which would then decide the verdict.
+        """
+        if self._unrepeated and _repeats(self._unrepeated[0], self.turn + len(self.turns), state, response):
+            original = self._unrepeated.pop(0)
+            return {role: original[f"{role}_logp"] for role in self.unscored}
+        self._unrepeated.clear()
+        return {}
+
+    def _after(self, response: Response, step: Row) -> None:
         if self._bridge_length is None:
-            if step.done:
+            if step["done"]:
                 return self._stop(1, f"the teacher's action {response.action!r} ended the episode")
-            if not response.hand_back and len(self.played) < self.options.bridge_horizon:
+            if not response.hand_back and self.played < self.options.bridge_horizon:
                 return None
-            self._bridge_length = len(self.played)
-        elif not step.legal:
+            self._bridge_length = self.played
+        elif not step["legal"]:
             return self._stop(2, f"the student's action {response.action!r} was illegal")
-        continued, horizon = len(self.played) - self._bridge_length, self.options.continuation_horizon
+        continued, horizon = self.played - self._bridge_length, self.options.continuation_horizon
         if continued == horizon:
             self._stop(3, None)
-        elif step.done:
+        elif step["done"]:
             self._stop(2, f"the episode ended after {continued} of the continuation's {horizon} turns")
         return None
+
+    def _abandon(self, reason: str) -> None:
+        self._stop(0, reason)
 
     def _stop(self, gates_passed: int, reason: str | None) -> None:
         self._gates_passed, self._reason, self.finished = gates_passed, reason, True
@@ -214,18 +258,11 @@ def mask_of(response: Response) -> Sequence[int]:
     return [1] * len(response.token_ids) if response.mask is None else response.mask
 
 
-def as_id(value: Any, what: str) -> Id:
-    """Return `value` as plain text or a plain integer, which is how a file will hold it."""
-    if isinstance(value, str):
-        return str(value)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} is text or an integer, not {value!r}")
-    return operator.index(value)
-
-
-def _response(row: Row) -> Response:
-    fields = {name: value for name, value in row.items() if name not in RESERVED}
-    token_ids = row.get("token_ids")
-    if token_ids is None:
-        return Response(row["action"], (), fields=fields)
-    return Response(row["action"], token_ids, row.get("mask"), fields=fields)
+def _repeats(original: Row, turn: int, state: Id, response: Response) -> bool:
+    return (
+        original["turn"] == turn
+        and original["state"] == state != ""
+        and original["action"] == response.action
+        and original.get("token_ids") == response.token_ids
+        and (original.get("mask") or [1] * len(original["student_logp"])) == mask_of(response)
+    )

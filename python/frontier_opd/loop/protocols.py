@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import json
+import inspect
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
-Id = str | int
-"""The name of a task, trajectory or state."""
-
-Row = dict[str, Any]
-"""One line of a file."""
+from .plain import Id, as_json, as_list, as_logp, as_tokens
 
 Observation = TypeVar("Observation")
-Value = TypeVar("Value")
+Role = Literal["student", "teacher"]
 
 RESERVED = frozenset(
     {"task", "trajectory", "turn", "state", "valid_actions", "replayable_prefix", "remaining_turns", "source"}
@@ -39,7 +35,7 @@ class Response:
     hand_back: bool = False
     """From the teacher: end the bridge after this turn, although K allows more."""
     fields: Mapping[str, Any] = field(default_factory=dict)
-    """JSON values to save with the response, such as the prompt that a trainer needs."""
+    """JSON values to save with the response, such as its text."""
 
     def __post_init__(self) -> None:
         """Refuse now what could not be scored or saved later."""
@@ -71,12 +67,27 @@ class Step(Generic[Observation]):
     """The episode is over."""
     replayable: bool = True
     """False if the action must not or cannot be repeated. No later turn of the trajectory then starts a trial."""
+    reward: float | None = None
+    """The reward for this action alone."""
+    success: bool | None = None
+    """The task is solved. An episode counts by the last value that it gave."""
+    info: Mapping[str, Any] | None = None
+    """JSON values to save with the turn."""
 
     def __post_init__(self) -> None:
-        """Refuse a flag that would otherwise be read as one, such as None or a reward."""
-        for name in ("legal", "done", "replayable"):
+        """Refuse what could not be saved, and a flag that would otherwise be read as one, such as None or a reward."""
+        for name in ("legal", "done", "replayable", *(() if self.success is None else ("success",))):
             if (value := getattr(self, name)) not in (True, False):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
+            object.__setattr__(self, name, bool(value))
+        if self.reward is not None:
+            if not hasattr(self.reward, "__float__"):
+                raise TypeError(f"a reward is a number, not {self.reward!r}")
+            object.__setattr__(self, "reward", float(self.reward))
+        if self.info is not None:
+            if not isinstance(self.info, Mapping):
+                raise TypeError(f"info is a dict, not {type(self.info).__name__}")
+            object.__setattr__(self, "info", as_json(self.info))
 
 
 @dataclass(frozen=True)
@@ -115,7 +126,12 @@ class Environment(Protocol[Observation]):
 
 
 class Model(Protocol[Observation]):
-    """A student or a teacher. The two share a tokenizer."""
+    """A student or a teacher. The two share a tokenizer.
+
+    Two more members are optional. `prompt_ids(contexts)` returns the tokens that the model reads before each
+    response; the student's are saved for training. With `scores_trajectories = True`, `score` is not called until
+    an episode is over, and then gets all its turns in order, in one call with the others that ended in that round.
+    """
 
     def respond(self, contexts: Sequence[Context[Observation]]) -> Sequence[Response]:
         """Return a response for each context."""
@@ -124,31 +140,22 @@ class Model(Protocol[Observation]):
         """Return, for each response, a list or array with the log-prob of each of its tokens after its context."""
 
 
-def as_list(values: Any) -> list[Any]:
-    """Return a sequence or array as a list, in one transfer if it is on a GPU."""
-    return list(values.tolist() if hasattr(values, "tolist") else values)
+def require_methods(owner: object, what: str, names: Iterable[str]) -> None:
+    """Refuse an environment or a model that lacks one of these methods, or whose method is async."""
+    for name in names:
+        method = getattr(owner, name, None)
+        if not callable(method):
+            raise TypeError(f"{what} has no {name} method")
+        refuse_async(method, f"{what}'s {name}")
 
 
-def as_tokens(name: str, values: Any, kind: Callable[[Any], Value]) -> list[Value]:
-    """Return one plain value a token."""
-    try:
-        return [kind(value) for value in as_list(values)]
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be a flat list or array with one number a token: {error}") from None
-
-
-def as_json(values: Mapping[str, Any]) -> Row:
-    """Return a copy as a file would hold it, with arrays as lists."""
-    row: Row = json.loads(json.dumps(dict(values), default=_array_to_list))
-    return row
-
-
-def _array_to_list(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"{type(value).__name__} is not JSON, so it could not be saved")
-    return value.tolist()
-
-
-def as_logp(value: float | None) -> float:
-    """Return a log-prob as a float. A server's null becomes NaN, which the scorer refuses where it is active."""
-    return float("nan") if value is None else float(value)
+def refuse_async(value: object, what: str) -> None:
+    """Refuse an async function, or what a call of one returns."""
+    if inspect.iscoroutine(value):
+        value.close()  # Or Python warns that it was never awaited.
+    elif not inspect.iscoroutinefunction(value):
+        return
+    raise TypeError(
+        f"{what} is async, and the loop awaits nothing. Wrap it in a plain function that calls asyncio.run; "
+        "Options(workers=N) runs N environments at once"
+    )

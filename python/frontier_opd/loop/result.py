@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from .. import save_records
-from .protocols import Row
-
-FILES = ("rollouts", "frontier", "trials", "verdicts", "pool")
+from .folder import LISTS, Folder
+from .metrics import metrics
+from .options import other_setting
+from .plain import Row
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,12 @@ class Spent:
     unfinished: int
     """Trials that an exception interrupted."""
 
+    @classmethod
+    def of(cls, rollouts: int, trials: Sequence[int], verdicts: Sequence[Row], unfinished: int = 0) -> Spent:
+        """Split the turns of the finished `trials` by their verdicts."""
+        accepted = sum(turns for turns, verdict in zip(trials, verdicts, strict=True) if verdict["accepted"])
+        return cls(rollouts, accepted, sum(trials) - accepted, unfinished)
+
 
 @dataclass(frozen=True)
 class LoopResult:
@@ -41,9 +46,31 @@ class LoopResult:
     verdicts: list[Row] = field(repr=False)
     """One for each trial, as `accept` writes them."""
     pool: list[Row] = field(repr=False)
-    """What may be trained on, as `pool` writes it."""
+    """What may be trained on, as `pool` writes it. Empty unless the run has finished."""
     spent: Spent
     """The turns generated."""
+    finished: bool = True
+    """Whether everything has been played, and the log-probs have passed the checks."""
+    settings: Row = field(default_factory=dict, repr=False, compare=False)
+    """The run's tasks and options, as in `run.json`. Empty for a folder that has no such file."""
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> LoopResult:
+        """Read the result of a finished run from its folder."""
+        saved = Folder(folder)
+        settings = saved.description() or {}
+        if not settings.pop("finished", True):
+            raise ValueError(f"the run in {saved.path} has not finished; run(folder, resume=True) carries it on")
+        rollouts, frontier, trials, verdicts, pool = map(saved.read, LISTS)
+        if "spent" in settings:
+            spent = Spent(**settings.pop("spent"))
+        else:
+            spent = Spent.of(len(rollouts), [len(row["bridge"]) + len(row["continuation"]) for row in trials], verdicts)
+        return cls(rollouts, frontier, trials, verdicts, pool, spent, True, settings)
+
+    def metrics(self) -> dict[str, float]:
+        """Return a flat dict of numbers for TensorBoard or wandb. A mean of nothing is left out."""
+        return metrics(self)
 
     def summary(self) -> str:
         """Return a few lines on the verdicts, the pool and the cost."""
@@ -60,14 +87,16 @@ class LoopResult:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write each list to `folder`, as `rollouts.jsonl` and so on. No file is replaced until all are written."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder) as staging:
-            for name, path in paths(staging).items():
-                save_records(path, getattr(self, name))
-            for path in paths(staging).values():
-                path.replace(Path(folder, path.name))
+        target = Folder(folder)
+        with target.lock():
+            if target.has_journal() and other_setting(target.description() or {}, self.settings):
+                raise FileExistsError(f"{target.journal} is from another run, which could not resume after this save")
+            write(self, target)
 
 
-def paths(folder: str | os.PathLike[str]) -> dict[str, Path]:
-    """Return where in `folder` each list of a result is saved."""
-    return {name: Path(folder, f"{name}.jsonl") for name in FILES}
+def write(result: LoopResult, folder: Folder) -> None:
+    """Save `result` in a locked folder. An unfinished one has no pool file, and keeps its journal."""
+    lists = {name: getattr(result, name) for name in LISTS if result.finished or name != "pool"}
+    folder.write(lists, {"finished": result.finished, **result.settings, "spent": vars(result.spent)})
+    if result.finished or not folder.has_journal():
+        folder.journal.unlink(missing_ok=True)

@@ -11,7 +11,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from .. import (
-    Candidate,
     PoolEntry,
     Rollouts,
     Scores,
@@ -20,13 +19,12 @@ from .. import (
     check,
     response_scores,
     save_records,
-    select_frontier,
     state_key,
     training_pool,
 )
-from .episode import as_id
 from .options import Options
-from .protocols import Row, as_json
+from .plain import Row, as_id, as_json
+from .selector import frontier
 
 IDS = ("task", "trajectory", "turn")
 _VISIT = (*IDS, "state", "valid_actions", "replayable_prefix")
@@ -48,10 +46,10 @@ def adopt(rollouts: Iterable[Mapping[str, Any]]) -> list[Row]:
     return rows
 
 
-def suspicion(rollouts: Sequence[Row], trials: Sequence[Row], options: Options) -> str | None:
-    """Return why the commands would refuse these log-probs although they score, if they would."""
+def refuse_suspect(rollouts: Sequence[Row], trials: Sequence[Row], options: Options) -> None:
+    """Raise if the commands would refuse these log-probs although they score."""
     if options.allow_suspect:
-        return None
+        return
     with TemporaryDirectory() as folder:
         files = Path(folder, "rollouts.jsonl"), Path(folder, "trials.jsonl")
         save_records(files[0], rollouts)
@@ -60,21 +58,19 @@ def suspicion(rollouts: Sequence[Row], trials: Sequence[Row], options: Options) 
     for finding in checked.findings:
         if finding.kind in _SUSPECT:
             place = finding.places[0].replace(folder + os.sep, "")
-            return f"{finding.title}: {place}. {finding.advice} Options(allow_suspect=True) goes on regardless."
-    return None
+            advice = f"{finding.advice} Options(allow_suspect=True) goes on regardless."
+            raise ValueError(f"{finding.title}: {place}. {advice}")
 
 
-def select(rollouts: Sequence[Row], options: Options) -> list[Candidate]:
+def select(rollouts: Sequence[Row], options: Options) -> list[Row]:
     """Return the frontier."""
-    return select_frontier(
-        _scores(rollouts, options).disagreement,
-        **_columns(rollouts, _VISIT),
-        remaining_turns=[row.get("remaining_turns") for row in rollouts],
-        budget=options.budget,
-        bridge_horizon=options.bridge_horizon,
-        continuation_horizon=options.continuation_horizon,
-        min_score=options.min_score,
-    )
+    columns = _columns(rollouts, _VISIT) | {"remaining_turns": [row.get("remaining_turns") for row in rollouts]}
+    return frontier(rollouts, _scores(rollouts, options).disagreement, columns, options)
+
+
+def scores(rollouts: Sequence[Row]) -> Scores:
+    """Return each response's scores, NaN where it has none."""
+    return _scores(rollouts, Options(on_invalid="skip"))
 
 
 def judge(rollouts: Sequence[Row], trials: Sequence[Row], options: Options) -> tuple[list[Row], list[Row]]:

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import hashlib
+import io
+import json
 import os
-from collections import Counter, defaultdict
+import reprlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .. import Candidate
 from . import rows
-from .episode import Episode, Rollout, Trial, as_id
-from .options import Options
+from .episode import Episode
+from .folder import Folder
+from .journal import Journal
+from .models import Models
+from .options import Options, other_setting
+from .plain import Id, Row, as_id
 from .player import Player
-from .protocols import Environment, Id, Model, Observation, Row
-from .result import LoopResult, Spent, paths
+from .protocols import Environment, Model, Observation
+from .result import LoopResult, Spent, write
+from .work import Work
 
 Progress = Callable[[int, int], object]
 
@@ -25,7 +35,8 @@ class BridgeLoop:
     Args:
         make_environment: Returns a new environment. Closing those is left to the caller.
         student: Plays the rollouts and the continuations.
-        teacher: Plays the bridges. Both models score every response.
+        teacher: Plays the bridges. Both models score every response. None only evaluates the student: it plays the
+            rollouts, and nothing is scored.
         tasks: The tasks to collect rollouts for, each passed to `Environment.reset`.
         rollouts: Instead of `tasks`: the lines of a rollouts file, each with its `action`.
         options: The budget, the horizons and the other settings.
@@ -35,7 +46,7 @@ class BridgeLoop:
         self,
         make_environment: Callable[[], Environment[Observation]],
         student: Model[Observation],
-        teacher: Model[Observation],
+        teacher: Model[Observation] | None,
         *,
         tasks: Iterable[Id] | None = None,
         rollouts: Iterable[Mapping[str, Any]] | None = None,
@@ -43,112 +54,195 @@ class BridgeLoop:
     ) -> None:
         if (tasks is None) == (rollouts is None):
             raise TypeError("give either tasks or rollouts")
-        if isinstance(tasks, str):
-            raise TypeError("tasks must be a collection of tasks, not one string")
-        names = [] if tasks is None else [as_id(task, "a task") for task in tasks]
-        if repeated := [task for task, count in Counter(names).items() if count > 1]:
-            raise ValueError(f"task {repeated[0]!r} is given twice; for more rollouts of it, raise trajectories")
+        if teacher is None and tasks is None:
+            raise TypeError("existing rollouts need a teacher, to play their bridges")
         self._options = options = options or Options()
-        self._player = Player(make_environment, {"student": student, "teacher": teacher}, options)
-        self._rollouts = [Rollout(task, number, 0, options) for task in names for number in range(options.trajectories)]
+        self._models = Models(student, teacher, options)
+        self._player = Player(make_environment, self._models, options)
+        self._tasks = [] if tasks is None else _task_names(tasks)
         self._given = [] if rollouts is None else rows.adopt(rollouts)
-        self._frontier: list[Candidate] | None = None
-        self._trials: list[Trial] = []
-        self._suspicion: str | None = None
+        # Bad rollouts are refused here, not in `run`.
+        self._given_frontier = None if rollouts is None else self._select(self._given)
+        self._settings: Row = {
+            "tasks": None if tasks is None else self._tasks,
+            "rollouts": None if rollouts is None else _digest(self._given),
+            "teacher": teacher is not None,
+            **options.settings(),
+        }
+        self._journal = Journal()
         self._folders: set[Path] = set()
-        if rollouts is not None:
-            self._plan_trials()
+        self._finished: LoopResult | None = None
 
-    def run(self, folder: str | os.PathLike[str] | None = None, *, progress: Progress | None = None) -> LoopResult:
+    def run(
+        self, folder: str | os.PathLike[str] | None = None, *, resume: bool = False, progress: Progress | None = None
+    ) -> LoopResult:
         """Play whatever is not yet played, and return the result.
 
-        An exception from the environment or a model passes through unchanged. The work so far stays in `result()`,
-        and another `run` carries on from it without generating any turn twice.
+        An exception from the environment or a model passes through unchanged, and another `run` carries on without
+        generating any turn twice.
 
         Args:
-            folder: Where to save the result, also after an exception. Another run's files there are an error.
+            folder: Where each round is saved before the next begins, and then the result.
+            resume: Carry on with the run that another process left in `folder`, or return its result if it finished.
+                Without it, another run's files there are an error.
             progress: Called after each round with the turns played and the most there can be in all, which only falls.
 
         Raises:
-            ValueError: A log-prob is invalid, or the log-probs are suspect: evidently shifted, or all zeros on a side.
+            ValueError: A log-prob is invalid, the log-probs are suspect, or the run to resume has other settings.
+            OSError: The folder holds another run, is in use, or cannot be written to.
         """
-        if folder is not None:
-            self._claim(Path(folder))
-        try:
-            if self._frontier is None:
-                self._play(self._rollouts, progress)
-                self._plan_trials()
-            self._play(self._trials, progress)
-            self._refuse_suspect(self._rollout_rows(), [trial.row() for trial in self._trials])
-        except BaseException:
-            # Empty files would only stand in the way of the next attempt.
-            if folder is not None and (self._given or self._player.played):
-                self.result().save(folder)
-            raise
-        result = self.result()
-        if folder is not None:
-            result.save(folder)
-        return result
+        self._journal.file = None
+        if folder is None:
+            if resume:
+                raise TypeError("resume needs the folder to resume from")
+            return self._play(progress)
+        target = Folder(folder)
+        if not self._holds_result(target, resume):
+            with target.lock() as file:
+                # Ask again: another process may have used the folder since.
+                if not self._holds_result(target, resume):
+                    return self._play_into(target, file, progress)
+        self._finished = self._load(target)
+        return self._finished
 
     def result(self) -> LoopResult:
-        """Return the work so far: every rollout turn that was played, and every trial that has finished.
+        """Return the work so far: every rollout turn that is played and scored, and every trial that has finished.
 
-        The pool is empty once `run` has refused the log-probs as suspect.
+        The pool is empty until `run` has returned.
         """
-        rollouts = self._rollout_rows()
-        finished = [trial for trial in self._trials if trial.finished]
-        trials = [trial.row() for trial in finished]
-        verdicts, pool = rows.judge(rollouts, trials, self._options)
-        accepted = sum(trial.spent for trial, verdict in zip(finished, verdicts, strict=True) if verdict["accepted"])
-        spent = Spent(
-            rollouts=sum(rollout.spent for rollout in self._rollouts),
-            accepted=accepted,
-            rejected=sum(trial.spent for trial in finished) - accepted,
-            unfinished=sum(trial.spent for trial in self._trials if not trial.finished),
-        )
-        frontier = [candidate._asdict() for candidate in self._frontier or ()]
-        return LoopResult(rollouts, frontier, trials, verdicts, pool if self._suspicion is None else [], spent)
+        return self._finished or self._result(self._work(), finished=False)
 
-    def _rollout_rows(self) -> list[Row]:
-        return self._given + [row for rollout in self._rollouts for row in rollout.rows()]
+    def _work(self) -> Work:
+        return Work(self._journal, self._tasks, self._given, self._models.scorers, self._options)
 
-    def _plan_trials(self) -> None:
-        rollouts = self._rollout_rows()
-        frontier = rows.select(rollouts, self._options)
-        self._refuse_suspect(rollouts, [])
-        trajectories: dict[tuple[Id, Id], list[Row]] = defaultdict(list)
-        for row in sorted(rollouts, key=lambda row: row["turn"]):
-            trajectories[row["task"], row["trajectory"]].append(row)
-        trials = []
-        for start in frontier:
-            history = [row for row in trajectories[start.task, start.trajectory] if row["turn"] < start.turn]
-            trials.append(Trial(rollouts[start.row], history, self._options))
-        self._frontier, self._trials = frontier, trials
+    def _play(self, progress: Progress | None) -> LoopResult:
+        if self._finished is None:
+            work = self._work()
+            if work.frontier is None:
+                self._play_episodes(work, work.rollouts, progress)
+                states = self._select(work.rollout_rows()) if self._given_frontier is None else self._given_frontier
+                work.record([{"event": "frontier", "states": states}])
+            self._play_episodes(work, work.trials, progress)
+            self._finished = self._result(work, finished=True)
+        return self._finished
 
-    def _refuse_suspect(self, rollouts: Sequence[Row], trials: Sequence[Row]) -> None:
-        self._suspicion = rows.suspicion(rollouts, trials, self._options)
-        if self._suspicion is not None:
-            raise ValueError(self._suspicion)
-
-    def _play(self, episodes: Sequence[Episode], progress: Progress | None) -> None:
-        options, player = self._options, self._player
-        tasks = len(self._rollouts) // options.trajectories
-        trials = tasks * options.budget if self._frontier is None else len(self._trials)
-        most = len(self._rollouts) * options.max_turns
-        most += trials * (options.bridge_horizon + options.continuation_horizon)
+    def _play_episodes(self, work: Work, episodes: Sequence[Episode], progress: Progress | None) -> None:
         progress = progress or (lambda played, most: None)
-        progress(player.played, most - player.spared)
-        for _ in player.rounds(episodes):
-            progress(player.played, most - player.spared)
+        progress(work.played, work.most)
+        for _ in self._player.rounds(work, episodes):
+            progress(work.played, work.most)
 
-    def _claim(self, folder: Path) -> None:
-        """Fail before any turn is spent, if the result could not be saved there without loss."""
-        if folder.resolve() in self._folders:
-            return
-        for path in paths(folder).values():
-            if path.exists():
-                raise FileExistsError(f"{path} is from another run; give each run a folder of its own")
-        folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK):
-            raise PermissionError(f"{folder} cannot be written to")
-        self._folders.add(folder.resolve())
+    def _select(self, rollouts: Sequence[Row]) -> list[Row]:
+        if not self._models.scorers:
+            return []
+        frontier = rows.select(rollouts, self._options)
+        rows.refuse_suspect(rollouts, [], self._options)
+        return frontier
+
+    def _result(self, work: Work, *, finished: bool) -> LoopResult:
+        rollouts = work.rollout_rows()
+        settled = [trial for trial in work.trials if trial.settled]
+        trials = [trial.row() for trial in settled]
+        verdicts: list[Row] = []
+        pool: list[Row] = []
+        if self._models.scorers:
+            if finished:
+                rows.refuse_suspect(rollouts, trials, self._options)
+            verdicts, pool = rows.judge(rollouts, trials, self._options)
+        spent = Spent.of(
+            sum(rollout.spent for rollout in work.rollouts),
+            [trial.spent for trial in settled],
+            verdicts,
+            sum(trial.spent for trial in work.trials if not trial.settled),
+        )
+        pool = pool if finished else []
+        return LoopResult(rollouts, work.frontier or [], trials, verdicts, pool, spent, finished, self._settings)
+
+    def _play_into(self, folder: Folder, journal: io.FileIO, progress: Progress | None) -> LoopResult:
+        self._folders.add(folder.path.resolve())
+        if not folder.has_journal():
+            folder.write({}, {"finished": False, **self._settings})
+        if later := self._journal.attach(journal):
+            self._player.forget()
+            self._finished = None
+            self._journal.events.extend(later)
+        try:
+            result = self._play(progress)
+        except BaseException:
+            # The journal has everything. These files are for a look at what went wrong, so failing to write them must
+            # not hide the exception. Rollouts that were cut short would mislead, so those are never written.
+            with suppress(OSError, ValueError):
+                work = self._work()
+                if work.rollouts_settled and folder.has_journal():
+                    write(self._result(work, finished=False), folder)
+            raise
+        write(result, folder)
+        return result
+
+    def _holds_result(self, folder: Folder, resume: bool) -> bool:
+        """Return whether `folder` holds this run's result, as opposed to its journal or nothing. Refuse other runs."""
+        used = folder.used()
+        if used is None:
+            return False
+        if not resume and folder.path.resolve() not in self._folders:
+            raise FileExistsError(
+                f"{used} is from another run; give each run a folder of its own, or carry that one on with resume=True"
+            )
+        saved = folder.description()
+        if saved is None:
+            return True
+        if name := other_setting(saved, self._settings):
+            was, now = reprlib.repr(saved.get(name)), reprlib.repr(self._settings[name])
+            raise ValueError(f"the run in {folder.path} has other settings: {name} was {was}, and is now {now}")
+        if not saved["finished"] and not folder.has_journal():
+            raise FileExistsError(f"{folder.path} holds an unfinished result, but no journal to resume from")
+        return bool(saved["finished"])
+
+    def _load(self, folder: Folder) -> LoopResult:
+        result = LoopResult.load(folder.path)
+        if not result.settings and not self._could_have_made(result):
+            raise ValueError(
+                f"{folder.path} has no run.json, and its lists are not those of a finished run with these tasks and "
+                "options; LoopResult.load opens it as it is"
+            )
+        with suppress(OSError):  # A kill at the very end leaves the journal. The folder may also be read-only.
+            folder.journal.unlink(missing_ok=True)
+        return result if result.settings else replace(result, settings=self._settings)
+
+    def _could_have_made(self, result: LoopResult) -> bool:
+        """The first release saved no settings, and saved after an exception too. So go by the lists."""
+        options = self._options
+        if self._settings["tasks"] is None:
+            same_rollouts = _digest(result.rollouts) == self._settings["rollouts"]
+        else:
+            played = {(row["task"], row["trajectory"]) for row in result.rollouts}
+            same_rollouts = played == {(task, n) for task in self._tasks for n in range(options.trajectories)}
+            same_rollouts = same_rollouts and all(row["turn"] < options.max_turns for row in result.rollouts)
+        return (
+            same_rollouts
+            and bool(result.pool) == bool(result.rollouts)
+            and result.frontier == rows.select(result.rollouts, options)
+            and len(result.trials) == len(result.frontier)
+            and all(
+                row["gain"] is None or row["accepted"] == (row["gain"] >= options.margin) for row in result.verdicts
+            )
+        )
+
+
+def _task_names(tasks: Iterable[Id]) -> list[Id]:
+    if isinstance(tasks, str):
+        raise TypeError("tasks must be a collection of tasks, not one string")
+    names = [as_id(task, "a task") for task in tasks]
+    if repeated := [task for task, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"task {repeated[0]!r} is given twice; for more rollouts of it, raise trajectories")
+    # A set of texts has another order in each process.
+    return (
+        sorted(names, key=lambda task: (isinstance(task, str), task)) if isinstance(tasks, (set, frozenset)) else names
+    )
+
+
+def _digest(rollouts: Sequence[Row]) -> str:
+    digest = hashlib.sha256()
+    for row in rollouts:
+        digest.update(json.dumps(row, sort_keys=True).encode())
+    return digest.hexdigest()

@@ -1,0 +1,123 @@
+"""A run's folder: its files, who may write to it, and the order of writing that a kill cannot spoil."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import io
+import json
+import logging
+import os
+import shutil
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .. import save_records
+from .plain import Row
+
+LISTS = ("rollouts", "frontier", "trials", "verdicts", "pool")
+FORMAT = 1
+
+_locked: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+
+
+class Folder:
+    """Holds a file for each of `LISTS`, `run.json` with the settings, and a journal until the run has finished."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.lists = {name: self.path / f"{name}.jsonl" for name in LISTS}
+        self.journal = self.path / "journal.jsonl"
+        self._description = self.path / "run.json"
+
+    def has_journal(self) -> bool:
+        """Whether a journal here has events."""
+        return self.journal.exists() and self.journal.stat().st_size > 0
+
+    def used(self) -> Path | None:
+        """Return a file that holds a run's work, if there is one."""
+        saved = next((path for path in self.lists.values() if path.exists()), None)
+        return saved or (self.journal if self.has_journal() else None)
+
+    def description(self) -> Row | None:
+        """Return what `run.json` says, or None if there is no such file, as in the folders of the first release."""
+        if not self._description.exists():
+            return None
+        try:
+            description = json.loads(self._description.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{self._description} is damaged: {error}") from None
+        if not isinstance(description, dict) or description.pop("format", None) != FORMAT:
+            raise ValueError(f"{self._description} is not from this release of the loop or an earlier one")
+        return description
+
+    def read(self, name: str) -> list[Row]:
+        """Return one of the lists."""
+        rows = []
+        with self.lists[name].open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    rows += [json.loads(line)] if line.strip() else []
+                except ValueError as error:
+                    raise ValueError(f"{file.name}, line {number} is damaged: {error}") from None
+        return rows
+
+    def lock(self) -> io.FileIO:
+        """Open the journal, and keep others out of the folder until it is closed or this process ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        file = io.FileIO(os.fspath(self.journal), "a+")
+        _locked.add(file)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Some cluster file systems are mounted without locks, and a run there is better than none.
+            if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                logging.getLogger(__package__).warning("%s has no locks to keep a second process out", self.path)
+                return file
+            file.close()
+            if isinstance(error, BlockingIOError):
+                raise BlockingIOError(f"{self.path} is in use by a run that is still going") from None
+            raise
+        return file
+
+    def write(self, lists: Mapping[str, Sequence[Row]], description: Row) -> None:
+        """Replace all lists with those given, under the lock. No file is replaced until all are written."""
+        staging = self.path / ".saving"
+        shutil.rmtree(staging, ignore_errors=True)  # Left by a kill.
+        staging.mkdir()
+        try:
+            for name, rows in lists.items():
+                save_records(staging / self.lists[name].name, rows)
+            save_records(staging / self._description.name, [{"format": FORMAT, **description}])
+            # The pool goes first and comes last, so it is never beside an unfinished run's lists.
+            self.lists["pool"].unlink(missing_ok=True)
+            for name, path in self.lists.items():
+                if name in lists:
+                    (staging / path.name).replace(path)
+                else:
+                    path.unlink(missing_ok=True)
+            (staging / self._description.name).replace(self._description)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        self._sync()
+
+    def _sync(self) -> None:
+        """Wait until the new names are on disk, where the file system can."""
+        directory = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        finally:
+            os.close(directory)
+
+
+def _let_go_in_child() -> None:
+    """A forked child shares the lock. If it outlived a killed run, as a simulator may, nobody could resume."""
+    for file in _locked:
+        file.close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
