@@ -15,9 +15,12 @@ const MAX_ELEMENTS: usize = 1 << 32;
 /// | words | meaning | default |
 /// |---|---|---|
 /// | `f32`, `bf16`, `f16` | the values' type | `f32` |
+/// | `mixed` | an f32 student beside a bf16 teacher | |
 /// | `bool`, `i64` | the mask's type | `bool` |
 /// | `full`, `ragged`, `holed`, `quarter` | which tokens are active | `full` |
 /// | `packed` | offsets in place of padding and a mask | |
+/// | `lengths` | lengths in place of a mask | |
+/// | `skewed` | packed, with heavy-tailed lengths whose mean is about the shape's second number | |
 /// | `gaps` | per-token gaps too | |
 /// | `host` | on a GPU, the data starts in pageable host memory | |
 /// | `logits` | the shape is rows by vocabulary, and `half` masks every other row | |
@@ -25,7 +28,8 @@ const MAX_ELEMENTS: usize = 1 << 32;
 pub struct Case {
     name: String,
     shape: (usize, usize),
-    dtype: DType,
+    /// The student's type and the teacher's. Logits have the first.
+    sides: [DType; 2],
     mask: DType,
     pattern: Pattern,
 }
@@ -43,22 +47,29 @@ impl FromStr for Case {
             return Err(refuse("a shape has 1 to 2^32 elements"));
         }
         let mut case =
-            Self { name: words.join(" "), shape, dtype: DType::F32, mask: DType::Bool, pattern: Pattern::Full };
+            Self { name: words.join(" "), shape, sides: [DType::F32; 2], mask: DType::Bool, pattern: Pattern::Full };
         let logits = case.has("logits");
         for &word in &words[1..] {
             match word {
                 "f32" | "bool" | "full" => {}
-                "bf16" => case.dtype = DType::BF16,
-                "f16" => case.dtype = DType::F16,
+                "bf16" => case.sides = [DType::BF16; 2],
+                "f16" => case.sides = [DType::F16; 2],
                 "logits" | "half" if logits => {}
                 _ if logits => return Err(refuse(&format!("logits take a type and \"half\", not {word:?}"))),
+                "mixed" => case.sides = [DType::F32, DType::BF16],
                 "i64" => case.mask = DType::I64,
                 "ragged" => case.pattern = Pattern::Ragged,
                 "holed" => case.pattern = Pattern::Holed,
                 "quarter" => case.pattern = Pattern::Quarter,
-                "packed" | "gaps" | "host" => {}
+                "packed" | "lengths" | "skewed" | "gaps" | "host" => {}
                 _ => return Err(refuse(&format!("{word:?} is not one of its words"))),
             }
+        }
+        if case.has("skewed") && (case.pattern != Pattern::Full || case.has("lengths")) {
+            return Err(refuse("\"skewed\" draws its own lengths, and is always packed"));
+        }
+        if case.has("lengths") && (case.pattern == Pattern::Holed || case.has("packed")) {
+            return Err(refuse("\"lengths\" need padded rows with no holes"));
         }
         Ok(case)
     }
@@ -80,7 +91,19 @@ fn parse_all(names: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<Case> {
 pub fn standard_cases(gpu: bool) -> Vec<Case> {
     let variants = ["f32", "bf16", "f32 i64", "f32 ragged", "f32 holed", "f32 ragged packed", "f32 gaps"];
     let grid = SHAPES.into_iter().flat_map(|shape| variants.map(|variant| format!("{shape} {variant}")));
-    let both = ["65536x512 f16", "4096x8192 f32 quarter", "32768x512 f32", "327680x512 f32"];
+    let both = [
+        "2097152x31 f32 ragged packed",
+        "1048576x63 f32 ragged packed",
+        "1048576x16 f32 skewed",
+        "65536x512 f32 skewed",
+        "1048576x32 f32 ragged lengths",
+        "65536x512 mixed",
+        "1048576x16 mixed skewed",
+        "65536x512 f16",
+        "4096x8192 f32 quarter",
+        "32768x512 f32",
+        "327680x512 f32",
+    ];
     let own: &[&str] = if gpu {
         &[
             "131072x512 bf16",
@@ -154,22 +177,31 @@ impl Case {
         if self.has("logits") {
             return Data::Logits(self.rows());
         }
-        let sample = Sample::new(SEED, self.shape, self.dtype, self.pattern, self.mask);
-        Data::Scores(if self.has("packed") { sample.packed() } else { sample })
+        let padded = || Sample::with_sides(SEED, self.shape, self.sides, self.pattern, self.mask);
+        Data::Scores(if self.has("skewed") {
+            Sample::skewed(SEED, self.shape, self.sides)
+        } else if self.has("packed") {
+            padded().packed()
+        } else if self.has("lengths") {
+            padded().with_lengths()
+        } else {
+            padded()
+        })
     }
 
     /// Mostly noise, with a few peaks in each row. The values repeat with a prime period, so no two rows are alike.
     fn rows(&self) -> Rows {
         const PERIOD: usize = 1_000_003;
         let ((rows, vocab), mut rng, mut period) = (self.shape, fastrand::Rng::with_seed(SEED), Vec::new());
+        let dtype = self.sides[0];
         for _ in 0..PERIOD.min(rows * vocab) {
             let peak = if rng.u32(..20_000) == 0 { 20.0 * rng.f64() } else { 0.0 };
-            push(&mut period, self.dtype, 6.0 * (rng.f64() + rng.f64() - 1.0) + peak);
+            push(&mut period, dtype, 6.0 * (rng.f64() + rng.f64() - 1.0) + peak);
         }
         let mut values = period.repeat((rows * vocab).div_ceil(PERIOD));
-        values.truncate(rows * vocab * self.dtype.size());
+        values.truncate(rows * vocab * dtype.size());
         let ids = (0..rows).flat_map(|_| (rng.usize(..vocab) as u32).to_le_bytes()).collect();
         let mask = (0..rows).map(|row| u8::from(row % 2 == 0 || !self.has("half"))).collect();
-        Rows { arrays: [values, ids, mask], dtype: self.dtype, vocab }
+        Rows { arrays: [values, ids, mask], dtype, vocab }
     }
 }

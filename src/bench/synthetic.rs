@@ -12,7 +12,7 @@
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use crate::{Batch, DType, HostBatch, Memory, Result, View};
+use crate::{Batch, DType, HostBatch, MAX_TOKENS, Memory, Result, View};
 
 /// Which tokens of a row are active.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -69,7 +69,7 @@ pub fn push(bytes: &mut Vec<u8>, dtype: DType, value: f64) {
 pub struct Sample {
     student: Vec<u8>,
     teacher: Vec<u8>,
-    dtype: DType,
+    sides: [DType; 2],
     shape: (usize, usize),
     layout: SampleLayout,
 }
@@ -77,26 +77,43 @@ pub struct Sample {
 #[derive(Clone)]
 enum SampleLayout {
     Masked(Vec<u8>, DType),
+    Lengths(Vec<i64>),
     Packed(Vec<i64>),
+}
+
+/// `count` log-probs for each side.
+fn values(rng: &mut Rng, count: usize, sides: [DType; 2]) -> [Vec<u8>; 2] {
+    // Values repeat with this period, a prime, so that a large batch is quick to make and no two rows are alike.
+    const PERIOD: usize = 1_000_003;
+    let mut periods = [Vec::new(), Vec::new()];
+    for _ in 0..count.min(PERIOD) {
+        let pair = log_probs(rng);
+        push(&mut periods[0], sides[0], pair.0);
+        push(&mut periods[1], sides[1], pair.1);
+    }
+    [0, 1].map(|side| {
+        let mut values = periods[side].repeat(count.div_ceil(PERIOD));
+        values.truncate(count * sides[side].size());
+        values
+    })
 }
 
 impl Sample {
     /// A padded batch of `dtype` values, with a mask of `mask_dtype`.
     pub fn new(seed: u64, shape: (usize, usize), dtype: DType, pattern: Pattern, mask_dtype: DType) -> Self {
-        // Values repeat with this period, a prime, so that a large batch is quick to make and no two rows are alike.
-        const PERIOD: usize = 1_000_003;
+        Self::with_sides(seed, shape, [dtype; 2], pattern, mask_dtype)
+    }
+
+    /// The same, with a type for the student and one for the teacher.
+    pub fn with_sides(
+        seed: u64,
+        shape: (usize, usize),
+        sides: [DType; 2],
+        pattern: Pattern,
+        mask_dtype: DType,
+    ) -> Self {
         let (mut rng, count) = (Rng::with_seed(seed), shape.0 * shape.1);
-        let (mut student, mut teacher) = (Vec::new(), Vec::new());
-        for _ in 0..count.min(PERIOD) {
-            let pair = log_probs(&mut rng);
-            push(&mut student, dtype, pair.0);
-            push(&mut teacher, dtype, pair.1);
-        }
-        let [student, teacher] = [student, teacher].map(|period| {
-            let mut values = period.repeat(count.div_ceil(PERIOD));
-            values.truncate(count * dtype.size());
-            values
-        });
+        let [student, teacher] = values(&mut rng, count, sides);
         let (size, one) = (mask_dtype.size(), mask_dtype.mask_bits().0.to_le_bytes());
         let mut mask = vec![0; count * size];
         for row in mask.chunks_mut((shape.1 * size).max(1)) {
@@ -107,35 +124,66 @@ impl Sample {
                     .for_each(|(slot, &active)| slot[byte] = value * u8::from(active));
             }
         }
-        Self { student, teacher, dtype, shape, layout: SampleLayout::Masked(mask, mask_dtype) }
+        Self { student, teacher, sides, shape, layout: SampleLayout::Masked(mask, mask_dtype) }
+    }
+
+    /// A packed batch with heavy-tailed lengths: log-normal around `mean` tokens, with a sigma of 1,
+    /// and four responses that each hold a hundredth of the tokens.
+    pub fn skewed(seed: u64, (responses, mean): (usize, usize), sides: [DType; 2]) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let mut log_normal = || {
+            let normal = (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos();
+            (mean as f64 * (normal - 0.5).exp()).round() as usize
+        };
+        let mut lengths: Vec<usize> = (0..responses).map(|_| log_normal()).collect();
+        for _ in 0..4 {
+            lengths[rng.usize(..responses)] = responses * mean / 100;
+        }
+        let mut offsets = vec![0];
+        for length in lengths {
+            offsets.push(offsets[offsets.len() - 1] + length.clamp(1, MAX_TOKENS) as i64);
+        }
+        let count = offsets[responses] as usize;
+        let [student, teacher] = values(&mut rng, count, sides);
+        Self { student, teacher, sides, shape: (1, count), layout: SampleLayout::Packed(offsets) }
+    }
+
+    /// The same rows with lengths in place of the mask: each is as long as it had active tokens.
+    pub fn with_lengths(self) -> Self {
+        let SampleLayout::Masked(mask, dtype) = &self.layout else { return self };
+        let active = |row: &[u8]| row.chunks(dtype.size()).filter(|value| dtype.number(value) != 0.0).count() as i64;
+        let lengths = mask.chunks(self.shape.1 * dtype.size()).map(active).collect();
+        Self { layout: SampleLayout::Lengths(lengths), ..self }
     }
 
     /// The same responses with only their active tokens, laid end to end.
     pub fn packed(self) -> Self {
         let SampleLayout::Masked(mask, mask_dtype) = &self.layout else { return self };
         let (mut student, mut teacher, mut offsets) = (Vec::new(), Vec::new(), vec![0]);
-        let (size, mut active) = (self.dtype.size(), mask.chunks(mask_dtype.size()).enumerate());
+        let (sizes, mut active) = (self.sides.map(DType::size), mask.chunks(mask_dtype.size()).enumerate());
         for _ in 0..self.shape.0 {
             for (at, _) in active.by_ref().take(self.shape.1).filter(|(_, value)| value.iter().any(|&byte| byte != 0)) {
-                student.extend(&self.student[at * size..][..size]);
-                teacher.extend(&self.teacher[at * size..][..size]);
+                student.extend(&self.student[at * sizes[0]..][..sizes[0]]);
+                teacher.extend(&self.teacher[at * sizes[1]..][..sizes[1]]);
             }
-            offsets.push((student.len() / size) as i64);
+            offsets.push((student.len() / sizes[0]) as i64);
         }
         Self {
-            shape: (1, student.len() / size),
+            shape: (1, student.len() / sizes[0]),
             student,
             teacher,
-            dtype: self.dtype,
+            sides: self.sides,
             layout: SampleLayout::Packed(offsets),
         }
     }
 
-    /// The student's values, the teacher's, and the mask or the offsets.
+    /// The student's values, the teacher's, and the mask, the lengths or the offsets.
     pub fn arrays(&self) -> [&[u8]; 3] {
         match &self.layout {
             SampleLayout::Masked(mask, _) => [&self.student, &self.teacher, mask],
-            SampleLayout::Packed(offsets) => [&self.student, &self.teacher, bytemuck::cast_slice(offsets)],
+            SampleLayout::Lengths(index) | SampleLayout::Packed(index) => {
+                [&self.student, &self.teacher, bytemuck::cast_slice(index)]
+            }
         }
     }
 
@@ -147,9 +195,10 @@ impl Sample {
     /// The same view of a copy of its [`arrays`](Self::arrays), such as one on a GPU.
     pub fn over<M: Memory>(&self, [student, teacher, third]: [M; 3]) -> Result<Batch<M>> {
         let view = |memory, dtype| View::strided(memory, dtype, self.shape.0, self.shape.1, self.shape.1);
-        let (student, teacher) = (view(student, self.dtype)?, view(teacher, self.dtype)?);
+        let (student, teacher) = (view(student, self.sides[0])?, view(teacher, self.sides[1])?);
         match self.layout {
             SampleLayout::Masked(_, dtype) => Batch::padded(student, teacher)?.with_mask(view(third, dtype)?),
+            SampleLayout::Lengths(_) => Batch::padded(student, teacher)?.with_lengths(View::row(third, DType::I64)),
             SampleLayout::Packed(_) => Batch::packed(student, teacher, View::row(third, DType::I64)),
         }
     }

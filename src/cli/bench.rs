@@ -32,9 +32,12 @@ pub struct Bench {
 pub const HELP: &str = "\
 A case is a shape and then any of these words:
   f32, bf16, f16                  the values' type
+  mixed                           an f32 student beside a bf16 teacher
   bool, i64                       the mask's type
   full, ragged, holed, quarter    which tokens are active
   packed                          offsets in place of padding and a mask
+  lengths                         lengths in place of a mask
+  skewed                          packed, with heavy-tailed lengths; the shape is responses by mean length
   gaps                            per-token gaps too
   host                            on a GPU, the data starts on the host, and the baseline is a pinned copy
   logits                          the shape is rows by vocabulary; `half` masks every other row
