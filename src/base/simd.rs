@@ -37,23 +37,30 @@ impl SimdLevel {
         let levels = [Some(best)];
         levels.into_iter().flatten().map(Self).collect()
     }
+
+    /// Its place among [`NAMES`].
+    pub(crate) fn rank(self) -> usize {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => 5,
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) => 4,
+            #[cfg(target_arch = "x86_64")]
+            Level::Sse4_2(_) => 3,
+            #[cfg(target_arch = "x86_64")]
+            Level::Sse2(_) => 2,
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon(_) => 1,
+            _ => 0,
+        }
+    }
 }
+
+const NAMES: [&str; 6] = ["portable", "neon", "sse2", "sse4.2", "avx2", "avx512"];
 
 impl fmt::Display for SimdLevel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512(_) => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2(_) => "avx2",
-            #[cfg(target_arch = "x86_64")]
-            Level::Sse4_2(_) => "sse4.2",
-            #[cfg(target_arch = "x86_64")]
-            Level::Sse2(_) => "sse2",
-            #[cfg(target_arch = "aarch64")]
-            Level::Neon(_) => "neon",
-            _ => "portable",
-        })
+        f.pad(NAMES[self.rank()])
     }
 }
 

@@ -3,4 +3,5 @@
 pub mod cuda;
 pub(crate) mod logits;
 pub(crate) mod options;
+pub(crate) mod probe;
 pub(crate) mod score;

@@ -1,12 +1,13 @@
 //! From logits to the log-probs of chosen tokens, in one pass.
 
-mod cpu;
+pub(crate) mod cpu;
 pub(crate) mod reference;
+pub(crate) mod row;
 mod view;
 
 pub use view::{HostLogits, Logits, MAX_VOCAB};
 
-use crate::ops::score::changed;
+use crate::ops::{probe, score::changed};
 use crate::{Batch, Device, Error, OnInvalid, Options, Result, Scores, View, cuda::Gpu, response_scores};
 
 /// `log_softmax(logits / temperature)[id]` for each position, row after row: 0 where masked.
@@ -31,7 +32,7 @@ pub fn token_logprobs(logits: &HostLogits, options: &Options) -> Result<Vec<f32>
     let mut output = vec![0.0; logits.positions()];
     match options.device {
         Device::Reference => reference::logprobs(logits, &mut output),
-        Device::Auto | Device::Cpu => cpu::logprobs(logits, options, &mut output),
+        Device::Auto | Device::Cpu => cpu::logprobs(logits, probe::simd_level(options)?, options.threads, &mut output),
         Device::Cuda(ordinal) => Gpu::open(ordinal)?.logprobs_host(logits, &mut output)?,
     }
     for position in (0..output.len()).filter(|&position| output[position].is_nan()) {

@@ -35,7 +35,7 @@ pub(crate) fn logprob(logits: &HostLogits, position: usize) -> Result<f64> {
     Ok(scaled(chosen) - values().map(|value| scaled(value).exp()).sum::<f64>().ln())
 }
 
-pub(super) fn logprobs(logits: &HostLogits, output: &mut [f32]) {
+pub(crate) fn logprobs(logits: &HostLogits, output: &mut [f32]) {
     for (position, slot) in output.iter_mut().enumerate() {
         *slot = logprob(logits, position).map_or(f32::NAN, |logprob| logprob as f32);
     }

@@ -7,14 +7,14 @@
 //!   all padding. So long padding is never fetched, and memory is never idle.
 //! - The arithmetic only notices that a response has a bad value. The reference then says which.
 
-use fearless_simd::{dispatch, prelude::*};
+use fearless_simd::{Level, dispatch, prelude::*};
 
 use super::jobs::{self, Job};
 use super::lanes::{BLOCK, GROUP, Sums, read_mask};
 use super::reference;
 use crate::base::batch::Layout;
 use crate::base::simd::prefetch;
-use crate::{DType, HostBatch, Options, Scores, SimdLevel, Status, base::threads};
+use crate::{DType, HostBatch, Scores, Status, base::threads};
 
 /// Waking a thread takes about as long as scoring this many tokens.
 const TOKENS_A_THREAD: usize = 1 << 17;
@@ -27,9 +27,15 @@ const MAX_LAG: usize = 15;
 /// Bytes between the mask's prefetch and its reading.
 const MASK_LEAD: usize = 2048;
 
-pub(super) fn score(batch: &HostBatch, tokens: usize, options: &Options, scores: &mut Scores, gaps: Option<&mut [u8]>) {
-    let level = options.simd.unwrap_or_else(SimdLevel::best).0;
-    let threads = threads::count(options.threads, tokens / TOKENS_A_THREAD);
+pub(crate) fn score(
+    batch: &HostBatch,
+    tokens: usize,
+    level: Level,
+    threads: Option<usize>,
+    scores: &mut Scores,
+    gaps: Option<&mut [u8]>,
+) {
+    let threads = threads::count(threads, tokens / TOKENS_A_THREAD);
     let job_tokens = (tokens / (threads * 64)).max(JOB_TOKENS);
     threads::share(threads, jobs::split(batch, scores, gaps, job_tokens, JOB_RESPONSES), |jobs| {
         macro_rules! run {

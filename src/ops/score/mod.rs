@@ -1,6 +1,6 @@
 //! Response scores and per-token gaps of host data: the checks that all backends share, and the dispatch.
 
-mod cpu;
+pub(crate) mod cpu;
 pub(crate) mod jobs;
 mod lanes;
 pub(crate) mod output;
@@ -8,6 +8,7 @@ pub(crate) mod reference;
 
 pub use output::{Gaps, Scores};
 
+use crate::ops::probe;
 use crate::{DType, Device, Error, HostBatch, OnInvalid, Options, Result, Status, cuda::Gpu};
 
 /// Each response's disagreement, agreement, token count and status.
@@ -69,7 +70,9 @@ pub fn score_into(batch: &HostBatch, options: &Options, scores: &mut Scores, gap
     let tokens = batch.check_layout()?;
     match options.device {
         Device::Reference => reference::score(batch, scores, gaps),
-        Device::Auto | Device::Cpu => cpu::score(batch, tokens, options, scores, gaps),
+        Device::Auto | Device::Cpu => {
+            cpu::score(batch, tokens, probe::simd_level(options)?, options.threads, scores, gaps)
+        }
         Device::Cuda(ordinal) => Gpu::open(ordinal)?.score_host(batch, tokens, options, scores, gaps)?,
     }
     match first_refused(&scores.status, options.on_invalid) {

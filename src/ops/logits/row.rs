@@ -1,0 +1,163 @@
+//! Reading a row of logits with SIMD, and taking its exponentials: what the CPU paths over logits share.
+//!
+//! A row is cut into tiles that fit the cache, and a tile into steps. Both follow the element's
+//! index, so alignment cannot change the order of any additions.
+
+use fearless_simd::{f32x16, prelude::*, u8x64, u32x16};
+
+use crate::DType;
+use crate::base::simd::{load_floats, prefetch};
+
+/// Logits in one step: two vectors.
+pub(crate) const STEP: usize = 32;
+/// Logits in one tile.
+const TILE: usize = 32 * STEP;
+
+/// A row of f16, bf16 or f32 logits, filled up with -inf to a whole number of steps.
+pub(crate) struct Row<'a> {
+    dtype: DType,
+    whole_steps: &'a [u8],
+    last_step: Option<[u8; STEP * 4]>,
+}
+
+impl<'a> Row<'a> {
+    /// Pass `dtype` as a constant, so that the loops over the row have no branch on it.
+    #[inline(always)]
+    pub fn new(dtype: DType, bytes: &'a [u8]) -> Self {
+        let (whole_steps, rest) = bytes.split_at(bytes.len() - bytes.len() % (STEP * dtype.size()));
+        let minus_infinity = match dtype {
+            DType::BF16 => &half::bf16::NEG_INFINITY.to_ne_bytes()[..],
+            DType::F16 => &half::f16::NEG_INFINITY.to_ne_bytes(),
+            _ => &f32::NEG_INFINITY.to_ne_bytes(),
+        };
+        let mut last_step: [u8; STEP * 4] = std::array::from_fn(|byte| minus_infinity[byte % dtype.size()]);
+        last_step[..rest.len()].copy_from_slice(rest);
+        Self { dtype, whole_steps, last_step: (!rest.is_empty()).then_some(last_step) }
+    }
+
+    /// How many tiles there are. Rows of one width are cut alike, whatever their types.
+    #[inline(always)]
+    pub fn tiles(&self) -> usize {
+        self.whole_steps.len().div_ceil(TILE * self.dtype.size()) + usize::from(self.last_step.is_some())
+    }
+
+    #[inline(always)]
+    pub fn tile(&self, index: usize) -> Tile<'_> {
+        let (dtype, len) = (self.dtype, TILE * self.dtype.size());
+        let rest = self.whole_steps.get(index * len..).unwrap_or_default();
+        match &self.last_step {
+            Some(last_step) if rest.is_empty() => Tile { dtype, bytes: &last_step[..STEP * dtype.size()] },
+            _ => Tile { dtype, bytes: &rest[..len.min(rest.len())] },
+        }
+    }
+}
+
+/// Whole steps of a row, few enough to stay in the first-level cache.
+#[derive(Clone, Copy)]
+pub(crate) struct Tile<'a> {
+    dtype: DType,
+    bytes: &'a [u8],
+}
+
+impl<'a> Tile<'a> {
+    #[inline(always)]
+    pub fn steps(self) -> impl Iterator<Item = Step<'a>> {
+        self.bytes.chunks_exact(STEP * self.dtype.size()).map(move |bytes| Step { dtype: self.dtype, bytes })
+    }
+
+    /// The highest of its logits and `floor`. If one is NaN, the result is unspecified.
+    #[inline(always)]
+    pub fn highest<S: Simd>(self, simd: S, floor: f32) -> f32 {
+        let mut tops = [f32x16::splat(simd, floor); 2];
+        for step in self.steps() {
+            let logits = step.load_shuffled(simd);
+            tops = [logits[0].max(tops[0]), logits[1].max(tops[1])];
+        }
+        tops[0].max(tops[1]).reduce_max()
+    }
+}
+
+/// [`STEP`] adjacent logits.
+#[derive(Clone, Copy)]
+pub(crate) struct Step<'a> {
+    dtype: DType,
+    bytes: &'a [u8],
+}
+
+impl Step<'_> {
+    /// The logits, in order.
+    #[inline(always)]
+    pub fn load<S: Simd>(self, simd: S) -> [f32x16<S>; 2] {
+        let (first, second) = self.bytes.split_at(STEP / 2 * self.dtype.size());
+        [load_floats(simd, self.dtype, first), load_floats(simd, self.dtype, second)]
+    }
+
+    /// The logits, in the order that is cheapest for their type. Steps of one type are shuffled alike.
+    #[inline(always)]
+    pub fn load_shuffled<S: Simd>(self, simd: S) -> [f32x16<S>; 2] {
+        if self.dtype != DType::BF16 {
+            return self.load(simd);
+        }
+        // A bf16 is the upper half of an f32, so a shift gives the even logits and a mask the odd ones.
+        let pairs: u32x16<S> = u8x64::from_slice(simd, self.bytes).bitcast();
+        [(pairs << 16).bitcast(), (pairs & 0xffff_0000).bitcast()]
+    }
+
+    /// Asks for the step two tiles on. Call it in the slowest loop over a tile, so that memory is never idle.
+    #[inline(always)]
+    pub fn prefetch_ahead(self) {
+        prefetch(self.bytes, 2 * TILE * self.dtype.size(), STEP * self.dtype.size());
+    }
+}
+
+/// The softmax's exponential at one temperature, of logits from which their maximum was subtracted.
+#[derive(Clone, Copy)]
+pub(crate) struct Exponential {
+    /// Turns a difference of logits into a power of two.
+    scale: f32,
+    /// The difference that gives 2^-100: small enough to add nothing, and far from subnormal numbers, which are slow.
+    floor: f32,
+}
+
+impl Exponential {
+    /// `scale` is [`Logits::scale`](crate::Logits::scale).
+    #[inline(always)]
+    pub fn new(scale: f32) -> Self {
+        Self { scale, floor: -100.0 / scale }
+    }
+
+    /// What sums of exponentials must be multiplied by when the maximum rises from `old` to `new`.
+    #[inline(always)]
+    pub fn rescaling(self, old: f32, new: f32) -> f64 {
+        ((f64::from(old) - f64::from(new)) * f64::from(self.scale)).exp2()
+    }
+
+    /// Two factors whose product is `2^(difference * scale)`, for `difference <= 0`. Left apart, they fuse with an addition.
+    ///
+    /// The product is within 3e-6 of exact, relatively, and is exactly 1 at 0. It never falls below 2^-100,
+    /// even for -inf. NaN stays NaN.
+    #[inline(always)]
+    pub fn factors<S: Simd>(self, difference: f32x16<S>) -> (f32x16<S>, f32x16<S>) {
+        // Adding this rounds to a whole number, and leaves it, with the exponent's bias, in the low bits.
+        const ROUND: f32 = 12_582_912.0 + 127.0;
+        // 2^f on [-0.5, 0.5], fitted for the least relative error with the constant term held at 1.
+        const POLYNOMIAL: [f32; 5] = [0.009582863, 0.055906456, 0.24024099, 0.6931242, 1.0];
+        let simd = difference.simd;
+        // Not `max`, which may drop a NaN.
+        let difference = difference.simd_lt(self.floor).select(f32x16::splat(simd, self.floor), difference);
+        let rounded = difference.mul_add(self.scale, ROUND);
+        let fraction = difference.mul_sub(self.scale, rounded - ROUND);
+        let mut power = f32x16::splat(simd, POLYNOMIAL[0]);
+        for coefficient in &POLYNOMIAL[1..] {
+            power = power.mul_add(fraction, *coefficient);
+        }
+        (power, (rounded.bitcast::<u32x16<S>>() << 23).bitcast())
+    }
+}
+
+/// The sum of all lanes, taken in f64.
+#[inline(always)]
+pub(crate) fn total<S: Simd>(lanes: f32x16<S>) -> f64 {
+    let (low, high) = lanes.widen();
+    (low + high).reduce_sum()
+}

@@ -1,0 +1,158 @@
+//! Small fixed inputs that a backend must get right before its first use.
+//!
+//! The parity suite has run on few machines. On any other, a fault of the hardware, the driver or
+//! the compiler must give an error, never a wrong score.
+
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use fearless_simd::Level;
+use half::{bf16, f16};
+
+use super::{logits, score};
+use crate::DType::{self, BF16, F16, F32, F64};
+use crate::{Batch, Error, HostBatch, HostLogits, Logits, Options, Result, Scores, SimdLevel, View};
+
+/// The instruction set that `options` ask for, once it has passed the probes in this process.
+pub(crate) fn simd_level(options: &Options) -> Result<Level> {
+    // A bit for each level. No lock guards it, since a fork could copy one while it is held.
+    static PASSED: AtomicU8 = AtomicU8::new(0);
+    let simd = options.simd.unwrap_or_else(SimdLevel::best);
+    let bit = 1 << simd.rank();
+    if PASSED.load(Ordering::Relaxed) & bit == 0 {
+        let backend = format!("cpu ({simd})");
+        check_scores(&backend, |batch, scores, gaps| {
+            score::cpu::score(batch, batch.check_layout()?, simd.0, Some(1), scores, gaps);
+            Ok(())
+        })?;
+        check_logprobs(&backend, |rows, output| {
+            logits::cpu::logprobs(rows, simd.0, Some(1), output);
+            Ok(())
+        })?;
+        PASSED.fetch_or(bit, Ordering::Relaxed);
+    }
+    Ok(simd.0)
+}
+
+/// Refuses `backend` unless `score` gives the reference's bits. It is given scores to fill and, in some calls, gaps.
+pub(crate) fn check_scores(
+    backend: &str,
+    mut score: impl FnMut(&HostBatch, &mut Scores, Option<&mut [u8]>) -> Result<()>,
+) -> Result<()> {
+    const ROWS: usize = 6;
+    const COLUMNS: usize = 64;
+    const OFFSETS: [i64; 10] = [0, 1, 1, 4, 37, 64, 70, 100, 130, (ROWS * COLUMNS) as i64];
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut draw = || (0..ROWS * COLUMNS).map(|_| -12.0 * rng.f64().powi(8)).collect::<Vec<_>>();
+    let (mut student, mut teacher) = (draw(), draw());
+    let mut mask: Vec<bool> = (0..ROWS * COLUMNS).map(|at| at % 11 != 3 && !(192..256).contains(&at)).collect();
+    // A gap halfway between two units of 2^-32, then a value of each invalid kind. The mask hides the last two.
+    (student[0], teacher[0]) = (-2.5 / (1u64 << 32) as f64, 0.0);
+    (student[65], teacher[80], student[120]) = (f64::NAN, 0.5, -9999.0);
+    (mask[65], mask[80], mask[120]) = (true, false, false);
+
+    for sides in [[F32, F32], [BF16, BF16], [F16, F16], [F32, BF16], [F64, F32]] {
+        let (student, teacher) = (encode(&student, sides[0]), encode(&teacher, sides[1]));
+        let matrix = |bytes, dtype| View::strided(bytes, dtype, ROWS, COLUMNS, COLUMNS);
+        let padded = Batch::padded(matrix(&student[..], sides[0])?, matrix(&teacher[..], sides[1])?)?
+            .with_mask(View::matrix(&mask, ROWS, COLUMNS)?)?;
+        let (student, teacher) = (View::row(&student[..], sides[0]), View::row(&teacher[..], sides[1]));
+        let packed = Batch::packed(student, teacher, View::vector(&OFFSETS))?;
+        for (batch, with_gaps) in [(padded, false), (packed, false), (padded, true)] {
+            let gap_bytes = if with_gaps { ROWS * COLUMNS * batch.gap_dtype().size() } else { 0 };
+            let (mut expected, mut expected_gaps) = (Scores::new(batch.responses()), vec![0; gap_bytes]);
+            let (mut found, mut found_gaps) = (expected.clone(), expected_gaps.clone());
+            score::reference::score(&batch, &mut expected, with_gaps.then_some(&mut expected_gaps));
+            score(&batch, &mut found, with_gaps.then_some(&mut found_gaps))?;
+            if !found.same_bits(&expected) || found_gaps != expected_gaps {
+                return Err(refusal(backend, &format!("scores of {} and {} log-probs", sides[0], sides[1])));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Refuses `backend` unless `logprobs` fills its output within the promised tolerance, with NaN for a faulty row.
+pub(crate) fn check_logprobs(
+    backend: &str,
+    mut logprobs: impl FnMut(&HostLogits, &mut [f32]) -> Result<()>,
+) -> Result<()> {
+    const VOCAB: usize = 139;
+    const IDS: [i32; 3] = [VOCAB as i32 - 1, 7, 0];
+    let mut rng = fastrand::Rng::with_seed(2);
+    let mut values: Vec<f64> = (0..IDS.len() * VOCAB).map(|_| 12.0 * rng.f64() - 9.0).collect();
+    (values[VOCAB - 1], values[VOCAB + 40], values[2 * VOCAB + 50]) = (6.0, f64::NEG_INFINITY, f64::NAN);
+
+    for dtype in [F32, BF16, F16] {
+        let bytes = encode(&values, dtype);
+        let rows = Logits::strided(&bytes[..], dtype, VOCAB, [0, VOCAB], View::vector(&IDS))?.with_temperature(0.7)?;
+        let (mut expected, mut found) = ([0.0; IDS.len()], [0.0; IDS.len()]);
+        logits::reference::logprobs(&rows, &mut expected);
+        logprobs(&rows, &mut found)?;
+        let close = |(a, b): (&f32, &f32)| (a - b).abs() <= 1e-5 * (1.0 + b.abs()) || (a.is_nan() && b.is_nan());
+        if !found.iter().zip(&expected).all(close) {
+            return Err(refusal(backend, &format!("log-probs of {dtype} logits")));
+        }
+    }
+    Ok(())
+}
+
+fn encode(values: &[f64], dtype: DType) -> Vec<u8> {
+    let values = values.iter().copied();
+    match dtype {
+        F16 => values.flat_map(|value| f16::from_f64(value).to_ne_bytes()).collect(),
+        BF16 => values.flat_map(|value| bf16::from_f64(value).to_ne_bytes()).collect(),
+        F32 => values.flat_map(|value| (value as f32).to_ne_bytes()).collect(),
+        _ => values.flat_map(f64::to_ne_bytes).collect(),
+    }
+}
+
+fn refusal(backend: &str, what: &str) -> Error {
+    Error::Device(format!(
+        "{backend} is refused: on a fixed test batch, its {what} differ from the reference's. \
+         Use another device, such as \"reference\", and please report this"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The probe's verdict on a backend that is the reference, but for what `spoil` then does.
+    fn verdict(spoil: impl Fn(&mut Scores, &mut [u8])) -> Result<()> {
+        check_scores("this backend", |batch, scores, mut gaps| {
+            score::reference::score(batch, scores, gaps.as_deref_mut());
+            spoil(scores, gaps.unwrap_or_default());
+            Ok(())
+        })
+    }
+
+    #[test]
+    fn one_wrong_bit_refuses_a_backend() {
+        verdict(|_, _| {}).unwrap();
+        let faults: [fn(&mut Scores, &mut [u8]); 5] = [
+            |scores, _| scores.disagreement[0] = scores.disagreement[0].next_up(),
+            |scores, _| scores.agreement[4] = scores.agreement[4].next_down(),
+            |scores, _| scores.tokens[2] += 1,
+            |scores, _| scores.status.fill(crate::Status::Ok),
+            |_, gaps| gaps.iter_mut().take(1).for_each(|byte| *byte ^= 1),
+        ];
+        for fault in faults {
+            let message = verdict(fault).unwrap_err().to_string();
+            assert!(message.starts_with("this backend is refused"), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_log_prob_outside_the_tolerance_refuses_a_backend() {
+        let verdict = |spoil: fn(f32) -> f32| {
+            check_logprobs("this backend", |rows, output| {
+                logits::reference::logprobs(rows, output);
+                output.iter_mut().for_each(|logprob| *logprob = spoil(*logprob));
+                Ok(())
+            })
+        };
+        verdict(|logprob| logprob - 5e-6).unwrap();
+        verdict(|logprob| logprob - 1e-4).unwrap_err();
+        verdict(|logprob| if logprob.is_nan() { -1.0 } else { logprob }).unwrap_err();
+    }
+}
