@@ -48,6 +48,47 @@ def test_an_answer_of_the_wrong_kind_is_named(wiring, words):
         make_loop(**wiring).run()
 
 
+async def later(*arguments):
+    pass
+
+
+def line_with(**methods):
+    return type("Changed", (Line,), methods)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("method", [later, lambda *arguments: later()])
+@pytest.mark.parametrize(
+    ("wiring", "name"),
+    [
+        (lambda method: {"environment": method}, "make_environment"),
+        (lambda method: {"environment": line_with(reset=method)}, "the environment's reset"),
+        (lambda method: {"environment": line_with(step=method)}, "the environment's step"),
+        (lambda method: {"environment": line_with(state_key=method)}, "the environment's state_key"),
+        (lambda method: {"student": changed(Student(), prompt_ids=method)}, "the student's prompt_ids"),
+        (lambda method: {"teacher": changed(Teacher(), respond=method)}, "the teacher's respond"),
+        (lambda method: {"teacher": changed(Teacher(), score=method)}, "the teacher's score"),
+    ],
+)
+def test_async_method_is_named(wiring, name, method):
+    with pytest.raises(TypeError, match=f"{name} is async"):
+        make_loop(**wiring(method)).run()
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"reward": "1"}, "a reward is a number"),
+        ({"success": 0.5}, "success must be True or False"),
+        ({"info": ["a"]}, "info is a dict"),
+        ({"info": {"image": b""}}, "bytes is not JSON"),
+    ],
+)
+def test_step_refuses_what_could_not_be_saved(given, words):
+    with pytest.raises(TypeError, match=words):
+        Step("", True, **given)
+
+
 @pytest.mark.parametrize("token_ids", [[1.5], ["walk"], np.ones((1, 3), int)])
 def test_token_ids_are_one_row_of_integers(token_ids):
     with pytest.raises(TypeError, match="token_ids must be a flat list"):

@@ -27,7 +27,7 @@ class Position:
         self.history: tuple[Turn[Any], ...] = ()
         self.observation = environment.reset(task)
         refuse_async(self.observation, "the environment's reset")
-        self.state = as_id(environment.state_key(), "a state key")
+        self.state = self._state_key()
 
     def context(self, index: int | None = None) -> Context[Any]:
         """Return the context of the turn that had `index` turns before it, or of the next turn."""
@@ -42,7 +42,7 @@ class Position:
             refuse_async(step, "the environment's step")
             raise TypeError(f"the environment's step gave a {type(step).__name__}, not a Step")
         self.history, self.observation = (*self.history, Turn(self.observation, response)), step.observation
-        self.state = "" if step.done else as_id(self.environment.state_key(), "a state key")
+        self.state = "" if step.done else self._state_key()
         return step
 
     def play(self, episode: Episode) -> Row:
@@ -77,6 +77,11 @@ class Position:
             return None
         keep = min([len(episode.turns) - (episode.pending is not None), *unscorable])
         return {"event": "stop", "episode": episode.number, "keep": keep, "reason": failure}
+
+    def _state_key(self) -> Id:
+        key = self.environment.state_key()
+        refuse_async(key, "the environment's state_key")
+        return as_id(key, "a state key")
 
     def _follow(self, past: Sequence[_Past], state: Id, seen: list[Any]) -> str | None:
         """Take the actions that led to `state`, and add to `seen` the observation of each state that is as it was.

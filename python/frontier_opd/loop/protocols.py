@@ -153,7 +153,7 @@ def refuse_async(value: object, what: str) -> None:
     """Refuse an async function, or what a call of one returns."""
     if inspect.iscoroutine(value):
         value.close()  # Or Python warns that it was never awaited.
-    elif not inspect.iscoroutinefunction(value):
+    elif not (callable(value) and inspect.iscoroutinefunction(value)):
         return
     raise TypeError(
         f"{what} is async, and the loop awaits nothing. Wrap it in a plain function that calls asyncio.run; "
