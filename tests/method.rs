@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use approx::assert_abs_diff_eq;
 use fastrand::Rng;
 use frontier_opd::{
-    AcceptOptions, Candidate, Id, Occurrence, SelectOptions, Trial, TurnId, Verdict, accept_bridge, accept_trials,
-    ineligibility, select_frontier, state_key,
+    AcceptOptions, Batch, Candidate, Decision, Id, Occurrence, Options, SelectOptions, Trial, TurnId, Verdict, View,
+    accept_bridge, accept_trials, ineligibility, response_scores, select_frontier, state_key,
 };
 
 const STATES: [&str; 6] = ["", "hallway", "kitchen", "10", "9", "garden"];
@@ -138,6 +138,34 @@ fn the_same_agreements_in_any_order_gain_exactly_nothing() {
         let (bridge, continuation) = new.split_at(new.len() - 3);
         let decision = accept_bridge(&old, &played(bridge, continuation), &AcceptOptions::default()).unwrap();
         assert_eq!((decision.verdict, decision.gain), (Verdict::Accepted, Some(0.0)), "seed {seed}");
+    }
+}
+
+/// The agreement of a response whose gaps are these numbers of thousandths.
+fn agreement(gaps: &[u32]) -> f64 {
+    let teacher: Vec<f64> = gaps.iter().map(|&gap| -f64::from(gap) / 1000.0).collect();
+    let student = vec![0.0; gaps.len()];
+    let [student, teacher] = [&student, &teacher].map(|side| View::matrix(side, 1, gaps.len()).unwrap());
+    let batch = Batch::padded(student, teacher).unwrap();
+    response_scores(&batch, &Options::default()).unwrap().agreement[0]
+}
+
+#[test]
+fn a_gain_of_nothing_in_exact_arithmetic_is_exactly_nothing() {
+    for seed in 0..500 {
+        // Both windows have four responses of one length, and the same total of gaps.
+        let rng = &mut Rng::with_seed(seed);
+        let (tokens, largest) = (rng.usize(1..8), [10, 1000, 1_000_000][seed as usize % 3]);
+        let old: Vec<_> = (0..4 * tokens).map(|_| rng.u32(..largest)).collect();
+        let mut new = old.clone();
+        let moved = rng.u32(..=new[0]);
+        (new[0], new[1]) = (new[0] - moved, new[1] + moved);
+        rng.shuffle(&mut new);
+        let [old, new] = [old, new].map(|gaps| gaps.chunks(tokens).map(agreement).collect::<Vec<_>>());
+        let decide = |new: &[f64]| accept_bridge(&old, &played(&new[..1], &new[1..]), &AcceptOptions::default());
+        assert_eq!(decide(&new).unwrap(), Decision { verdict: Verdict::Accepted, gain: Some(0.0) }, "seed {seed}");
+        let worse: Vec<_> = new.iter().map(|agreement| agreement - 1e-9).collect();
+        assert_eq!(decide(&worse).unwrap().verdict, Verdict::BelowMargin, "seed {seed}");
     }
 }
 

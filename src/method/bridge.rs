@@ -81,7 +81,7 @@ impl serde::Serialize for Verdict {
 pub struct Decision {
     /// The outcome.
     pub verdict: Verdict,
-    /// Mean agreement of the new window, minus that of the old.
+    /// Mean agreement of the new window, minus that of the old. It is 0 where rounding could explain the difference.
     pub gain: Option<f64>,
 }
 
@@ -191,10 +191,23 @@ fn decide(original: &[f64], trial: &Trial, options: &AcceptOptions) -> Result<De
         _ if old.len() < new.len() => Verdict::ShortOriginalWindow,
         _ if old.iter().chain(&new).any(|agreement| agreement.is_nan()) => Verdict::UnscoredResponse,
         _ => {
-            let gain = mean(&mut new) - mean(&mut old);
+            let gain = gain(&mut new, &mut old);
             let verdict = if gain >= options.margin { Verdict::Accepted } else { Verdict::BelowMargin };
             return Ok(Decision { verdict, gain: Some(gain) });
         }
     };
     Ok(Decision { verdict, gain: None })
+}
+
+/// The difference of the windows' means, or exactly 0 if it may be nothing but rounding.
+///
+/// Without this, windows that are equal in exact arithmetic would be accepted or rejected by their last bit.
+fn gain(new: &mut [f64], old: &mut [f64]) -> f64 {
+    // Scoring rounds each token's gap to a multiple of 2^-32, which can move each window's mean by half of that.
+    const GAP_ROUNDING: f64 = 1.0 / (1u64 << 32) as f64;
+    // Then come two roundings to f64 in each agreement, and up to `turns + 2` in each window's mean.
+    let largest = new.iter().chain(&*old).fold(0.0, |largest, agreement| agreement.abs().max(largest));
+    let float_rounding = (new.len() + 4) as f64 * f64::EPSILON * largest;
+    let gain = mean(new) - mean(old);
+    if gain.abs() <= GAP_ROUNDING + float_rounding { 0.0 } else { gain }
 }
