@@ -8,7 +8,7 @@ import pytest
 from loop_maze import Maze, Run
 from loop_world import Line, Student, Teacher, make_loop, verdicts
 
-from frontier_opd.loop import Response
+from frontier_opd.loop import Response, Step
 
 
 def test_workers_change_no_result_and_no_batch():
@@ -65,6 +65,21 @@ def test_model_that_scores_trajectories_gets_each_whole_and_in_order():
         calls = [[len(context.history) for context in call if context.task == task] for call in whole.teacher.scored]
         assert [turns for turns in calls if turns] == [[row["turn"] for row in result.rollouts if row["task"] == task]]
     assert max(map(len, by_turn.teacher.scored)) == 2
+
+
+def test_observation_that_changes_before_it_is_scored_is_refused():
+    class InPlace(Maze):
+        def reset(self, task):
+            self.rooms = [super().reset(task)]
+            return {"rooms": self.rooms}
+
+        def step(self, action):
+            self.rooms.append(super().step(action).observation)
+            return Step({"rooms": self.rooms}, legal=True)
+
+    with pytest.raises(ValueError, match="turn 0: the environment's step changed the observation"):
+        Run(InPlace).loop.run()
+    assert Run(InPlace, scores_trajectories=False).loop.run().finished
 
 
 def noisy(model, seed):

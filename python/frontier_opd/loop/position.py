@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .episode import Episode
-from .plain import Id, Row, as_id
+from .plain import Id, Row, as_id, as_text
 from .protocols import Context, Environment, Response, Step, Turn, refuse_async
 
 
@@ -47,7 +47,15 @@ class Position:
 
     def play(self, episode: Episode) -> Row:
         """Take the action of the episode's last response, and return the journal's event."""
+        # A model that has yet to score this turn will be shown its observation after the step.
+        needed = self.observation if any(episode.unscored.values()) else None
+        before = as_text(needed)
         step = self.advance(episode.turns[-1].response)
+        if as_text(needed) != before:
+            raise ValueError(
+                f"{episode.place(len(episode.turns) - 1)}: the environment's step changed the observation that it gave "
+                "before, so this turn would be scored after the wrong one. Return a new one from each step"
+            )
         told = {name: getattr(step, name) for name in ("legal", "done", "replayable", "reward", "success", "info")}
         event = {"event": "step", "episode": episode.number, "state": self.state}
         return event | {name: value for name, value in told.items() if value is not None}
