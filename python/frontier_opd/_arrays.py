@@ -6,6 +6,7 @@ No library is imported here. If an array is a torch tensor, torch is already in 
 from __future__ import annotations
 
 import sys
+from array import array as stdlib_array
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -18,7 +19,7 @@ ArrayLike: TypeAlias = Any
 """A numpy, torch, CuPy or other DLPack array, or nested lists."""
 OnInvalid: TypeAlias = Literal["raise", "skip"]
 Empty: TypeAlias = Callable[[tuple[int, ...], str], tuple[Any, int]]
-Route: TypeAlias = tuple[str, object, int, Empty | None, bool]
+Route: TypeAlias = tuple[str, str, int, Empty | None, bool]
 """on_invalid, device, the CUDA stream, the allocator of GPU results, and whether the host must wait."""
 
 _DLPACK_CUDA = (2, 13)
@@ -36,10 +37,14 @@ class Library:
 
     def to_numpy(self, name: str, array: ArrayLike) -> NDArray[Any]:
         """The values on the host. bfloat16 may be widened."""
-        if isinstance(array, np.ma.MaskedArray):
-            raise TypeError(f"{name} is a numpy masked array: pass its data, and its mask inverted as the mask")
+        self.check_readable(name, array)
         values = np.asarray(array)
         return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
+
+    def check_readable(self, name: str, array: ArrayLike) -> None:
+        """Refuses an array whose memory does not hold the values that it stands for."""
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a numpy masked array: pass its data, and its mask inverted as the mask")
 
     def on_gpu(self, array: ArrayLike) -> bool:
         """Whether `array` is on a CUDA device."""
@@ -73,6 +78,7 @@ class _Torch(Library):
             raise ValueError(f"{name} is on {array.device}, not the CPU or CUDA")
         if array.layout is not self.torch.strided or array.is_nested:
             raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+        self.check_readable(name, array)
         strides = array.stride()
         if array.is_neg() or (strides and strides[-1] != 1):
             array = array.detach().resolve_neg().contiguous()
@@ -81,8 +87,18 @@ class _Torch(Library):
         return Array(name, array, array.data_ptr(), self.names[array.dtype], array.shape, strides, ordinal)
 
     def to_numpy(self, name: str, array: ArrayLike) -> NDArray[Any]:
+        self.check_readable(name, array)
         values: NDArray[Any] = (array.float() if array.dtype is self.torch.bfloat16 else array).numpy(force=True)
         return values
+
+    def check_readable(self, name: str, array: ArrayLike) -> None:
+        # FSDP frees a tensor by shrinking its storage. Views keep their shape, and reading one is a segfault.
+        if array.is_nested or array.layout is not self.torch.strided or not (elements := array.numel()):
+            return
+        if not array.is_contiguous():
+            elements = 1 + sum((size - 1) * step for size, step in zip(array.shape, array.stride(), strict=True))
+        if (array.storage_offset() + elements) * array.element_size() > array.untyped_storage().nbytes():
+            raise ValueError(f"{name} has no memory of its own: its storage was freed or shrunk, as FSDP does")
 
     def on_gpu(self, array: ArrayLike) -> bool:
         return bool(array.is_cuda)
@@ -104,6 +120,8 @@ class _Torch(Library):
     def concatenate(self, name: str, rows: Sequence[ArrayLike]) -> ArrayLike:
         if len(devices := {row.device for row in rows}) > 1:
             raise ValueError(f"{name} is on {' and '.join(sorted(map(str, devices)))}: inputs must be on one device")
+        for row in rows:
+            self.check_readable(name, row)
         with self.torch.no_grad():
             return self.torch.cat(list(rows))
 
@@ -201,8 +219,19 @@ def to_numpy(name: str, array: ArrayLike) -> NDArray[Any]:
     return library_of(array).to_numpy(name, array)
 
 
+def is_array(values: object) -> bool:
+    """Whether `values` is an array of any library, or one of its scalars."""
+    return hasattr(values, "__array__") or hasattr(values, "__dlpack__")
+
+
+def is_list(values: object) -> bool:
+    """Whether `values` is a sequence of Python objects, such as a list, a tuple or a column of `datasets`."""
+    return isinstance(values, Sequence) and not isinstance(values, (str, bytes, bytearray, memoryview, stdlib_array))
+
+
 def from_list(name: str, values: ArrayLike, dtype: type[np.generic] | None) -> NDArray[Any]:
     """Nested lists as an array. None becomes NaN in floats; with no `dtype`, the values must be integers."""
+    _check_inner_arrays(name, values)
     try:
         try:
             array = np.array(values, dtype)
@@ -211,6 +240,16 @@ def from_list(name: str, values: ArrayLike, dtype: type[np.generic] | None) -> N
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"{name} is not a regular array of numbers: {error}") from None
     return array.astype(np.int64) if dtype is None and array.size == 0 else array
+
+
+def _check_inner_arrays(name: str, values: Sequence[Any]) -> None:
+    if values and isinstance(values[0], (int, float)):
+        return
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            _check_inner_arrays(name, value)
+        elif not isinstance(value, (int, float, np.generic)):
+            library_of(value).check_readable(name, value)
 
 
 def _with_numpy_leaves(name: str, values: ArrayLike) -> Any:
@@ -235,17 +274,20 @@ class Call:
         if isinstance(array, (list, tuple, range)):
             return Array.from_numpy(name, from_list(name, array, list_dtype), True)
         library = library_of(array)
+        if library is NUMPY and type(array) is not np.ndarray and is_list(array):
+            return self.lend(name, list(array), list_dtype)
         if library is not self.library and library.on_gpu(array):
             # It has a stream and an allocator of its own, which know nothing of this call's work.
             self.wait = True
             if isinstance(library, _Torch):
+                library.check_readable(name, array)
                 array = array.detach().resolve_neg()
             library = DLPACK
         return library.lend(name, array, self.stream)
 
     def route(self, on_invalid: str, device: object) -> Route:
         """How the native module is to run the call, once every input is lent."""
-        return on_invalid, device, self.stream, self.empty, self.wait
+        return on_invalid, str(device), self.stream, self.empty, self.wait
 
     def adopt(self, result: Any) -> Any:
         """A result of the native module as the first array's kind, on its device."""

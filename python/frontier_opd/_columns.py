@@ -9,26 +9,61 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arrays import ArrayLike, from_list, to_numpy
+from ._arrays import ArrayLike, from_list, is_array, is_list, to_numpy
+from ._ragged import rows_of
 
 Id: TypeAlias = str | int
 """Names a task, trajectory or state. Integers order by value and strings by bytes; 1 and "1" differ."""
 Column: TypeAlias = Any
 """One value a row, as a list or any array, or one value for all rows."""
 
+LABELS = ("task", "trajectory", "turn", "state", "remaining_turns")
+"""The fields that hold ids or counts."""
+_EXACT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24}
+
 
 def column(name: str, values: Column) -> object:
-    """A list or an int64 array, or else the one value."""
+    """Ids, counts or flags: a list or an int64 array, or else the one value."""
     if values is None or isinstance(values, (list, str, bytes, int, float)):
         return values
     if isinstance(values, Sequence):
         return list(values)
     array = to_numpy(name, values)
+    if array.dtype.kind in "fV":
+        refuse_rounded(name, values)
     if array.ndim > 1:
         raise ValueError(f"{name} must have one value a row, but has shape {list(array.shape)}")
     if array.ndim == 1 and array.dtype.kind == "i":
         return np.require(array, np.int64, ["C", "A"])
     return array.tolist()
+
+
+def one_each(name: str, values: Column, responses: int) -> list[Any]:
+    """A field of any kind, with one value a response."""
+    if name in LABELS:
+        values = column(name, values)
+    elif is_list(values) or len(getattr(values, "shape", ())) > 1:
+        values = rows_of(name, values)
+    elif is_array(values):
+        values = to_numpy(name, values).tolist()
+    values = values.tolist() if isinstance(values, np.ndarray) else values
+    if not isinstance(values, list):
+        return [values] * responses
+    if len(values) != responses:
+        raise ValueError(f"{name} has {len(values)} values for {responses} responses")
+    return values
+
+
+def refuse_rounded(name: str, values: ArrayLike) -> None:
+    """Refuses ids in a float type too narrow for them, where two ids may have been rounded to one."""
+    array = to_numpy(name, values)
+    # By now bfloat16 has been widened, so only the original knows that it was one.
+    kind = "bfloat16" if "bfloat16" in str(getattr(values, "dtype", "")) else array.dtype.name
+    if kind in _EXACT_BITS and (abs(array.astype(np.float64)) >= 2 ** _EXACT_BITS[kind]).any():
+        raise ValueError(
+            f"{name} is {kind}, which rounds integers from {2 ** _EXACT_BITS[kind]} on, so that different ones "
+            "may have become the same. Keep it as integers"
+        )
 
 
 def turn_ids(task: Column, trajectory: Column, turn: Column) -> tuple[object, object, object]:

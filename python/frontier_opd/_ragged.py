@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arrays import DLPACK, NUMPY, ArrayLike, from_list, library_of, to_numpy
+from ._arrays import DLPACK, NUMPY, ArrayLike, from_list, is_list, library_of, to_numpy
 
 
 class Packed(NamedTuple):
@@ -29,6 +29,8 @@ def is_ragged(array: ArrayLike) -> bool:
         first = array[0] if array else ()
         return isinstance(first, (list, tuple)) or getattr(first, "ndim", library_of(first) is DLPACK) > 0
     if library_of(array) is NUMPY:
+        if type(array) is not np.ndarray and is_list(array):
+            return is_ragged(list(islice(array, 1)))
         return bool(np.asarray(array).dtype.hasobject)
     return getattr(array, "is_nested", False) is True
 
@@ -55,7 +57,7 @@ def pack(student: ArrayLike, teacher: ArrayLike, mask: ArrayLike, wait: bool) ->
 def matching_rows(student: ArrayLike, teacher: ArrayLike, mask: ArrayLike) -> tuple[dict[str, list[Any]], list[int]]:
     """Each input's rows under its field's name, and their lengths, which must be the same for all."""
     inputs = {"student_logp": student, "teacher_logp": teacher} | ({} if mask is None else {"mask": mask})
-    sides = {name: _rows(name, array) for name, array in inputs.items()}
+    sides = {name: rows_of(name, array) for name, array in inputs.items()}
     lengths = {name: _lengths(name, rows) for name, rows in sides.items()}
     for name, found in lengths.items():
         check_lengths(name, found, lengths["student_logp"])
@@ -113,13 +115,14 @@ def _pack_jagged(inputs: list[Any], wait: bool) -> Packed | None:
     return Packed(values, offsets, lambda gaps: torch.nested.nested_tensor_from_jagged(gaps, first.offsets()))
 
 
-def _rows(name: str, array: ArrayLike) -> list[Any]:
+def rows_of(name: str, array: ArrayLike) -> list[Any]:
     """The rows, as lists or as arrays of a library that can concatenate them."""
-    if not isinstance(array, (list, tuple)):
+    if not is_list(array):
         if library_of(array) in (NUMPY, DLPACK):
             array = to_numpy(name, array)
         if array.ndim == 0:
             raise TypeError(f"{name} must hold one row a response")
+        library_of(array).check_readable(name, array)
         return list(array.unbind() if hasattr(array, "unbind") else array)
     return [to_numpy(name, row) if library_of(row) is DLPACK else row for row in array]
 

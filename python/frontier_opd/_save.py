@@ -12,10 +12,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ._arrays import ArrayLike, to_numpy
-from ._columns import Column, column
+from ._columns import Column, one_each
 from ._ragged import matching_rows
 
 _OTHER_FORMATS = (".safetensors", ".npz", ".npy", ".parquet", ".pt", ".pth", ".pkl", ".pickle", ".zst", ".csv")
@@ -62,19 +60,8 @@ def save_rollouts(
     if reserved := columns.keys() & {"student_logp", "teacher_logp", "lengths", "offsets", "spans"}:
         raise TypeError(f"save_rollouts takes no {min(reserved)}: give rows, and a mask if they are padded")
     rows, lengths = matching_rows(student, teacher, mask)
-    fields = {name: _each(name, values, len(lengths)) for name, values in columns.items()} | rows
+    fields = {name: one_each(name, values, len(lengths)) for name, values in columns.items()} | rows
     save_records(path, (dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)))
-
-
-def _each(name: str, values: Column, responses: int) -> Any:
-    if getattr(values, "ndim", 0) > 1:
-        values = list(values)
-    values = values if isinstance(values, Mapping) else column(name, values)
-    if not isinstance(values, (list, np.ndarray)):
-        return [values] * responses
-    if len(values) != responses:
-        raise ValueError(f"{name} has {len(values)} values for {responses} responses")
-    return values
 
 
 def _line(number: int, record: Mapping[str, Any]) -> bytes:

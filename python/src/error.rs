@@ -1,7 +1,9 @@
 //! The library's errors as Python exceptions.
 
+use std::hint::black_box;
+
 use frontier_opd::{Error, Side};
-use pyo3::exceptions::{PyOSError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyOSError, PyTypeError, PyValueError};
 use pyo3::{PyErr, PyResult, import_exception};
 
 import_exception!(frontier_opd._errors, DeviceError);
@@ -24,6 +26,18 @@ pub fn exception(error: Error, side: Option<Side>) -> PyErr {
         Error::DType { .. } => PyTypeError::new_err(message),
         _ => PyValueError::new_err(message),
     }
+}
+
+/// Raises `MemoryError` unless `count` results of `size` bytes can be allocated now. The library's own allocation
+/// would abort the process, and an expanded view can ask for any number of results while it takes no memory itself.
+pub fn check_room(count: usize, size: usize) -> PyResult<()> {
+    const ALWAYS_FITS: usize = 1 << 20;
+    let (bytes, mut trial) = (count.saturating_mul(size), Vec::<u8>::new());
+    // Without `black_box`, the compiler may drop an allocation that nothing uses.
+    if bytes <= ALWAYS_FITS || black_box(&mut trial).try_reserve_exact(bytes).is_ok() {
+        return Ok(());
+    }
+    Err(PyMemoryError::new_err(format!("{count} results need {bytes} bytes, which cannot be allocated")))
 }
 
 /// Turns the library's results into Python's.

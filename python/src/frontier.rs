@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::column::{Column, Name, TurnIds, id_object};
-use crate::error::OrRaise;
+use crate::error::{OrRaise, check_room};
 
 /// The fields of each chosen candidate. `visits` is the state, `valid_actions`, `replayable_prefix`
 /// and `remaining_turns`; `limits` is the budget, the bridge horizon and the continuation horizon.
@@ -21,6 +21,7 @@ pub fn select_frontier<'py>(
 ) -> PyResult<Vec<Bound<'py, PyTuple>>> {
     let disagreement = disagreement.as_slice()?;
     let rows = disagreement.len();
+    check_room(rows, size_of::<Occurrence>())?;
     let ids = TurnIds::read(&ids, rows, "row")?;
     let state = Column::<Name>::read("state", &visits[0], rows, "row")?;
     let valid_actions = Column::read("valid_actions", &visits[1], rows, "row")?;

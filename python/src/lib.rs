@@ -45,4 +45,13 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// The numpy crate imports numpy's C API on first use, and panics if a Ctrl-C is waiting at that moment.
+    #[pymodule_init]
+    fn load_numpy(module: &pyo3::Bound<pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        use numpy::PyArrayMethods;
+        module.py().import("numpy")?;
+        numpy::PyArray1::<u8>::zeros(module.py(), 0, false).try_readonly()?;
+        Ok(())
+    }
 }

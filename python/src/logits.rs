@@ -5,7 +5,7 @@ use numpy::{IntoPyArray, PyArrayMethods};
 use pyo3::prelude::*;
 
 use crate::array::Array;
-use crate::error::{OrRaise, exception};
+use crate::error::{OrRaise, check_room, exception};
 use crate::placed::{Addressable, Placed};
 use crate::route::{Plan, Route};
 
@@ -68,6 +68,9 @@ fn of_model<'py>(
         Ok(Inputs { logits: logits.place(stream)?, ids: ids.place(stream)?, mask, temperature })
     };
     let inputs = py.detach(place).map_err(raise)?;
+    if !plan.has_outputs() {
+        check_room(ids.shape.iter().product(), size_of::<f32>())?;
+    }
     let logprobs: Vec<f32> = match stream {
         None => py.detach(|| frontier_opd::token_logprobs(&inputs.view()?, &options)),
         Some(stream) if plan.has_outputs() => {

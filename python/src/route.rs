@@ -3,6 +3,7 @@
 use frontier_opd::cuda::{DeviceMemory, Gpu, Stream};
 use frontier_opd::{DType, Device, Error, OnInvalid, Options, Result};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyTuple;
 
 use crate::array::{Array, Location, dtype_name};
@@ -13,7 +14,7 @@ pub struct Route<'py>(
     /// `on_invalid`.
     Bound<'py, PyAny>,
     /// `device`.
-    Bound<'py, PyAny>,
+    PyBackedStr,
     /// The `CUstream` on which arrays on a GPU are ready.
     usize,
     /// `empty(shape, dtype) -> (array, address)` on that GPU. Without it, results go to numpy.
@@ -62,7 +63,7 @@ impl<'py> Route<'py> {
     pub fn plan<'a>(self, first: &Array, others: impl IntoIterator<Item = &'a Array>) -> Result<Plan<'py>> {
         let Self(on_invalid, device, stream, empty, wait) = self;
         let on_invalid = parse_on_invalid(&on_invalid)?;
-        let (device, here): (Device, _) = (device.to_string().parse()?, device_of(first));
+        let (device, here): (Device, _) = (device.parse()?, device_of(first));
         if let Some(other) = others.into_iter().find(|a| a.location != Location::List && device_of(a) != here) {
             let places = format!("{} is on {here}, but {} is on {}", first.name, other.name, device_of(other));
             return Err(Error::Argument(format!("{places}: inputs must be on one device")));

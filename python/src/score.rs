@@ -6,12 +6,15 @@ use numpy::{IntoPyArray, PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 
 use crate::array::{Array, dtype_name};
-use crate::error::OrRaise;
+use crate::error::{OrRaise, check_room};
 use crate::placed::{Addressable, Placed};
 use crate::route::{Plan, Route};
 
 /// Disagreement, agreement, tokens and status, then the gaps if they were asked for.
 type Results<'py> = Vec<Bound<'py, PyAny>>;
+
+/// The size of one response's scores, count and status.
+const SCORE_BYTES: usize = 21;
 
 struct Inputs<'a> {
     student: Placed<'a>,
@@ -72,6 +75,7 @@ pub fn score<'py>(
 
 fn on_host<'py>(py: Python<'py>, inputs: &Inputs, gaps: bool, plan: &Plan) -> PyResult<Results<'py>> {
     let (batch, options) = (inputs.batch().or_raise()?, plan.options);
+    check_room(batch.responses(), SCORE_BYTES)?;
     let run = |gaps: Option<&mut [u8]>| {
         let scores = py.detach(|| {
             let mut scores = Scores::new(batch.responses());
@@ -118,9 +122,11 @@ fn on_gpu<'py>(py: Python, inputs: &Inputs, gaps: bool, plan: &Plan<'py>, stream
 /// For a library that cannot be asked for memory: scores on the GPU, and brings the results to the host.
 fn from_gpu<'py>(py: Python<'py>, inputs: &Inputs, gaps: bool, plan: &Plan, stream: &Stream) -> PyResult<Results<'py>> {
     let (batch, on_invalid) = (inputs.batch().or_raise()?, plan.options.on_invalid);
+    check_room(batch.responses(), SCORE_BYTES)?;
     if !gaps {
         return Ok(to_numpy(py, py.detach(|| stream.response_scores(&batch, on_invalid)).or_raise()?));
     }
+    check_room(batch.shape().0 * batch.shape().1, batch.gap_dtype().size())?;
     let fetch = || {
         let (gaps, scores) = stream.token_gaps(&batch, on_invalid)?;
         Ok::<_, Error>((stream.download::<u8>(gaps.memory())?, scores))

@@ -82,3 +82,22 @@ def test_row_strided_inputs_are_not_copied():
     print((peak() - before) / student.nbytes)
     """
     assert float(run(code)) < 0.05
+
+
+@linux_only
+def test_ctrl_c_at_any_moment_of_a_call_is_a_keyboard_interrupt():
+    code = """
+    import random, signal
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    small, seen, delays = student[:2, :4], set(), random.Random(0)
+    fo.response_scores(small, small)
+    for _ in range(1000):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-4, 5e-4))
+            while True:
+                fo.response_scores(small, small)
+        except BaseException as error:
+            seen.add(type(error).__name__)
+    print(seen)
+    """
+    assert run(code) == "{'KeyboardInterrupt'}"
