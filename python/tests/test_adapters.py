@@ -4,6 +4,7 @@ A token's log-prob is a function of its id, and ids are not evenly spaced, so an
 """
 
 import json
+from enum import Enum
 from types import SimpleNamespace
 
 import numpy as np
@@ -68,6 +69,24 @@ def test_trinity_tasks_of_two_batches_stay_apart():
     assert ids == {"task": ["7/0", "8/0"], "trajectory": [2, 2], "turn": [3, 3]}
     flags = {"valid_actions": True, "replayable_prefix": True, "remaining_turns": [4, 4]}
     assert len(fo.select_frontier([1.0, 2.0], state=["hall", "hall"], **ids, **flags)) == 2
+
+
+def test_trinity_experiences_may_be_dicts_of_lists():
+    eid = {"batch": "", "task": 0, "run": 1, "step": 0}
+    experiences = [{"eid": eid, "logprobs": [-1.0], "teacher_logprobs": [-2.0], "action_mask": [1]}]
+    assert fo.response_scores(*adapters.from_trinity(experiences)).disagreement.tolist() == [1.0]
+    assert adapters.trinity_ids(experiences) == {"task": ["/0"], "trajectory": [1], "turn": [0]}
+
+
+def test_whole_trajectories_give_their_turns():
+    experiences = [*map(experience, RESPONSES, MASKS), experience([5], [0], teacher_logprobs=None)]
+    batch = adapters.from_trinity(experiences)
+    assert batch.spans() == [(0, 0, 2), (0, 4, 5), (1, 0, 2), (2, 0, 1), (2, 2, 3), (3, 0, 0)]
+    turns = batch.turns(task="t", trajectory=torch.arange(4), turn=[0, 7, 0, 0])
+    assert (turns["task"], turns["trajectory"], turns["turn"]) == (["t"] * 6, [0, 0, 1, 2, 2, 3], [0, 1, 7, 0, 1, 0])
+    expected = [teacher(ids) for ids in ([31, 4], [9], [23, 61], [6], [13], [])]
+    assert [row.tolist() for row in turns["teacher_logp"]] == expected
+    assert adapters.from_verl(verl_padded()).spans() == batch.spans()[:-1]
 
 
 def verl_rows(k):
@@ -150,7 +169,7 @@ def test_verl_token_outside_the_top_k_is_an_error_only_where_active(layout):
     batch["responses"].unbind()[2][1] = 99
     assert_aligned(adapters.from_verl(batch))
     batch["responses"].unbind()[2][2] = 99
-    with pytest.raises(ValueError, match=r"response 2, token 2: .* id 99"):
+    with pytest.raises(ValueError, match=r"response 2, token 2: .* id 99; a top-k teacher"):
         adapters.from_verl(batch)
 
 
@@ -174,6 +193,38 @@ def test_verl_teacher_without_the_prompt_is_an_error():
     batch |= {key: batch[key][:, -6:] for key in ("teacher_ids", "teacher_logprobs")}
     with pytest.raises(ValueError, match=r"must be \[batch, prompt \+ response, k\]"):
         adapters.from_verl(batch)
+
+
+@pytest.mark.parametrize("k", [1, 3])
+def test_verl_batch_padded_on_the_right_is_blamed_on_its_padding(k):
+    batch = {key: rows.to_padded_tensor(0) for key, rows in verl_jagged(k).items()}
+    with pytest.raises(ValueError, match=r"response 1, token 0: .*padding on the right") as raised:
+        adapters.from_verl(batch)
+    assert "top-k" not in str(raised.value)
+
+
+def test_verl_passes_on_sglangs_zero_for_the_last_id():
+    def batch(tokens, ids, values):
+        rows = {"responses": tokens, "response_mask": [1] * len(tokens), "old_log_probs": [-0.5] * len(tokens)}
+        rows |= {"teacher_ids": [[id] for id in [*ids, 0]], "teacher_logprobs": [[value] for value in [*values, 0.0]]}
+        return {key: torch.tensor([row]) for key, row in rows.items()}
+
+    assert adapters.from_verl(batch([31, 50256], [31, 0], [-1.0, -2.0])).teacher.tolist() == [[-1.0, -2.0]]
+    assert adapters.from_verl(batch([31, 50256], [31, 0], [-1.0, 0.0])).teacher.tolist() == [[-1.0, 0.0]]
+    for wrong in (([31, 4], [31, 0], [-1.0, -2.0]), ([31, 31], [31, 0], [-1.0, -2.0]), ([50256], [0], [0.0])):
+        with pytest.raises(ValueError, match="no log-prob for the sampled id"):
+            adapters.from_verl(batch(*wrong))
+
+
+@VERL_LAYOUTS
+def test_verl_teacher_with_another_prompt_is_an_error(layout):
+    def with_prompts(prompts):
+        padded = torch.tensor([[0] * (5 - len(prompt)) + prompt for prompt in prompts])
+        return layout() | {"prompts": jagged(list(map(torch.tensor, prompts))) if layout is verl_jagged else padded}
+
+    assert_aligned(adapters.from_verl(with_prompts(PROMPTS)))
+    with pytest.raises(ValueError, match="response 2: teacher_ids has another prompt"):
+        adapters.from_verl(with_prompts([*PROMPTS[:2], [40, 5, 19, 9]]))
 
 
 def sglang_reply(ids):
@@ -226,6 +277,48 @@ def test_slime_sample_without_a_teacher_is_an_error():
         adapters.from_slime([sample([1], [5], None, teacher_log_probs=None)])
 
 
+def test_slime_dumps_line_up():
+    samples = list(map(sample, PROMPTS, RESPONSES, MASKS))
+    names = {"response_lengths": "response_length", "loss_masks": "loss_mask", "log_probs": "rollout_log_probs"}
+    names |= {"tokens": "tokens", "teacher_log_probs": "teacher_log_probs"}
+    trained = [{name: torch.as_tensor(fields[old]) for name, old in names.items()} for fields in samples]
+    columns = {name: [fields[name] for fields in trained] for name in names} | {"partition": [0]}
+    for dump in ({"samples": samples}, {"samples": trained}, {"rollout_data": columns}, columns):
+        assert_aligned(adapters.from_slime(dump))
+    both = [fields | {"rollout_log_probs": fields["log_probs"] - 1} for fields in trained]
+    assert_aligned(adapters.from_slime(both, student="log_probs"))
+
+
+def test_slime_reply_is_found_under_a_reward_key():
+    def read(reward, **options):
+        return adapters.from_slime([sample([1], [5], None, teacher_log_probs=None, reward=reward)], **options).teacher
+
+    reply = sglang_reply([1, 5])
+    assert read({"accuracy": 1.0, "teacher": reply}) == [teacher([5])]
+    assert read({"judge": sglang_reply([2, 6]), "teacher": reply}, reward_key="teacher") == [teacher([5])]
+    with pytest.raises(ValueError, match="sample 0: its reward holds several replies"):
+        read({"judge": reply, "teacher": reply})
+    with pytest.raises(ValueError, match="sample 0: SGLang answered with an error: too long"):
+        read({"teacher": {"error": {"message": "too long"}}})
+
+
+def test_slime_teacher_that_contradicts_its_reply_is_an_error():
+    right = sample([3, 7], [31, 4], None, reward=sglang_reply([3, 7, 31, 4]))
+    assert adapters.from_slime([right]).teacher[0].tolist() == teacher([31, 4])
+    with pytest.raises(ValueError, match=r"sample 0: token 0: teacher_log_probs has -0\.4375, but .* has -1\.9375"):
+        adapters.from_slime([right | {"teacher_log_probs": teacher([7, 31])}])
+    other = right | {"tokens": [50, 51, 52, 31, 4]}
+    with pytest.raises(ValueError, match="sample 0: token 1: the prompt has id 51, but SGLang scored id 3"):
+        adapters.from_slime([other])
+    assert adapters.from_slime([other], same_prompt=False).teacher[0].tolist() == teacher([31, 4])
+
+
+@pytest.mark.parametrize("status", ["aborted", Enum("Status", {"ABORTED": "aborted"}).ABORTED, "failed"])
+def test_slime_unfinished_sample_is_empty(status):
+    unfinished = sample([1], [5, 9], None, status=status, teacher_log_probs=None, reward=None)
+    assert fo.response_scores(*adapters.from_slime([unfinished, sample([1], [5], None)])).tokens.tolist() == [0, 1]
+
+
 def vllm_choice(ids):
     """Each position lists a likelier token first, and JSON makes the keys text."""
     positions = [{77: {"logprob": -0.01}, token: {"logprob": teacher([token])[0]}} for token in ids[1:]]
@@ -266,6 +359,57 @@ def test_server_that_scored_other_tokens_is_an_error(read, serve, scored):
 def test_first_position_is_never_taken_for_a_log_prob(read, serve):
     with pytest.raises(ValueError, match="returned 2 positions, but a response of 2 tokens needs 3"):
         read(serve([31, 4]), [31, 4])
+
+
+@SERVERS
+def test_server_that_read_another_prompt_is_an_error(read, serve):
+    reply = serve([3, 7, 8, 31, 31])
+    assert read(reply, [31, 31], torch.tensor([3, 7, 8])) == teacher([31, 31])
+    with pytest.raises(ValueError, match="token 1: the prompt has id 6"):
+        read(reply, [31, 31], [3, 6, 8])
+    # Cut short by one token, where the response repeats the prompt's last.
+    with pytest.raises(ValueError, match=r"scored 5 tokens, but the prompt and the response have 6|the prompt has id"):
+        read(reply, [31, 31], [3, 7, 8, 31])
+
+
+def test_sglang_need_not_return_the_whole_prompt():
+    reply = sglang_reply([8, 31])
+    reply["meta_info"]["prompt_tokens"] = 4
+    assert adapters.sglang_logprobs(reply, [31], [3, 7, 8]) == teacher([31])
+    with pytest.raises(ValueError, match="scored 4 tokens, but the prompt and the response have 3"):
+        adapters.sglang_logprobs(reply, [31], [7, 8])
+
+
+@pytest.mark.parametrize("read", [adapters.vllm_logprobs, adapters.sglang_logprobs])
+@pytest.mark.parametrize(
+    "reply", [{"error": {"message": "too long"}}, {"object": "error", "message": "too long"}, {"error": "too long"}]
+)
+def test_an_error_reply_keeps_the_servers_message(read, reply):
+    with pytest.raises(ValueError, match="answered with an error: too long"):
+        read(reply, [31])
+
+
+def test_a_reply_that_says_it_was_cut_short_is_an_error():
+    choice, reply = vllm_choice([3, 31, 31]), sglang_reply([3, 31, 31])
+    assert adapters.vllm_logprobs({"choices": [choice], "usage": {"prompt_tokens": 3}}, [31]) == teacher([31])
+    with pytest.raises(ValueError, match="scored 3 of its 4 prompt tokens"):
+        adapters.vllm_logprobs({"choices": [choice], "usage": {"prompt_tokens": 4}}, [31])
+    for aborted in (
+        choice | {"finish_reason": "abort"},
+        choice | {"outputs": [SimpleNamespace(finish_reason="abort")]},
+    ):
+        with pytest.raises(ValueError, match="finish_reason is 'abort'"):
+            adapters.vllm_logprobs(aborted, [31])
+    reply["meta_info"]["finish_reason"] = {"type": "abort", "message": "out of memory"}
+    with pytest.raises(ValueError, match="aborted the request: out of memory"):
+        adapters.sglang_logprobs(reply, [31])
+
+
+def test_vllm_rank_shows_the_scored_token_where_no_ids_were_returned():
+    choice = {"prompt_logprobs": [None, {"31": {"logprob": -9.0, "rank": 40}, "77": {"logprob": -0.1, "rank": 1}}]}
+    assert adapters.vllm_logprobs(choice, [31]) == [-9.0]
+    with pytest.raises(ValueError, match="the response has id 77, but vLLM scored id 31"):
+        adapters.vllm_logprobs(choice, [77])
 
 
 def test_vllm_top_k_entry_does_not_pass_for_the_scored_token():

@@ -1,0 +1,12 @@
+"""Lines up the log-probs that trainers and model servers hold, token for token.
+
+Nothing here imports a trainer: each adapter reads the attributes or keys that the project's own objects have.
+"""
+
+from ._logprobs import LogProbs
+from ._servers import sglang_logprobs, vllm_logprobs
+from ._slime import from_slime
+from ._trinity import from_trinity, trinity_ids
+from ._verl import from_verl
+
+__all__ = ["LogProbs", "from_slime", "from_trinity", "from_verl", "sglang_logprobs", "trinity_ids", "vllm_logprobs"]
