@@ -1,4 +1,4 @@
-// Types and loads that all kernels share. The structs mirror src/cuda/args.rs.
+// Types and loads that all kernels share. `Array` and `Mask` mirror src/ops/cuda/args.rs.
 #pragma once
 
 using u8 = unsigned char;
@@ -8,6 +8,8 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define INLINE __device__ __forceinline__
+// An entry point, which takes one struct by value. `blocks` of `threads` must fit a multiprocessor with no register spilled.
+#define KERNEL(name, threads, blocks, Args) extern "C" __global__ void __launch_bounds__(threads, blocks) name(const Args args)
 
 constexpr u32 WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
@@ -38,7 +40,6 @@ INLINE bool is_aligned(const void* address, u32 bytes) { return (u64(address) & 
 INLINE float quiet_nan_f32() { return __uint_as_float(0x7fc00000u); }
 INLINE double quiet_nan_f64() { return __longlong_as_double(0x7ff8000000000000ll); }
 
-#ifdef __CUDACC__  // The stand-in driver brings its own.
 INLINE float f16_to_float(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -51,7 +52,8 @@ INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(x));
   return value;
 }
-#endif
+
+INLINE void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // One element of any size, at any address.
 INLINE u64 load_bits(const char* address, u32 size) {
@@ -129,10 +131,14 @@ struct Pack {
   }
 };
 
-// The 16 bytes of f32, bf16 or f16 values that one thread loads at once.
-template <DType TYPE>
-struct Chunk : Pack<TYPE == F32 ? 4 : 2, TYPE == F32 ? 4 : 8> {
-  static constexpr int SIZE = TYPE == F32 ? 4 : 2, COUNT = CHUNK_BYTES / SIZE;
+// The values in a chunk of arrays that are read side by side: 16 bytes of the widest type.
+template <DType... TYPES>
+constexpr int CHUNK_VALUES = ((TYPES == F32) || ...) ? 4 : 8;
+
+// The f32, bf16 or f16 values that one thread loads at once.
+template <DType TYPE, int VALUES = CHUNK_VALUES<TYPE>>
+struct Chunk : Pack<TYPE == F32 ? 4 : 2, VALUES> {
+  static constexpr int SIZE = TYPE == F32 ? 4 : 2, COUNT = VALUES;
 
   // Zeroes the values whose bit is not set.
   INLINE void keep(u32 active) {

@@ -5,9 +5,9 @@
 constexpr int READ_BLOCK = 256, READ_CHUNKS = 4;
 
 struct ReadArgs {
-  const uint4 *first, *second, *third;
+  const uint4* arrays[3];
   // Where each array ends, in chunks, were they laid end to end.
-  i64 first_end, second_end, third_end;
+  i64 ends[3];
   u32* sink;
 };
 
@@ -16,10 +16,10 @@ INLINE void plain_read(const ReadArgs& args) {
 #pragma unroll
   for (int c = 0; c < READ_CHUNKS; c++) {
     const i64 index = (i64(blockIdx.x) * READ_CHUNKS + c) * READ_BLOCK + threadIdx.x;
-    const uint4* address = index < args.first_end    ? args.first + index
-                           : index < args.second_end ? args.second + (index - args.first_end)
-                                                     : args.third + (index - args.second_end);
-    if (index < args.third_end) chunks[c] = __ldg(address);
+    const uint4* address = index < args.ends[0]   ? args.arrays[0] + index
+                           : index < args.ends[1] ? args.arrays[1] + (index - args.ends[0])
+                                                  : args.arrays[2] + (index - args.ends[1]);
+    if (index < args.ends[2]) chunks[c] = __ldg(address);
   }
   u32 folded = 0;
 #pragma unroll
@@ -27,3 +27,5 @@ INLINE void plain_read(const ReadArgs& args) {
   // Almost never true, but the compiler cannot know, so it keeps the loads.
   if (folded == 0x9e3779b9u) *args.sink = folded;
 }
+
+KERNEL(read_plain, READ_BLOCK, 8, ReadArgs) { plain_read(args); }

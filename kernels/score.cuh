@@ -1,299 +1,196 @@
-// Masked per-token gaps and their segmented means.
+// Masked per-token gaps and their means, at a cost that follows the tokens and not the longest response.
 //
-// The plain algorithm is `add_token` for each token of a response, and `score_any` is just that.
-// A team of 1 to 256 threads takes one response; a response too long for one block is dealt to
-// several, and `score_finish` joins their totals.
+// A block takes a group of responses, and each thread finds one of them. The block cuts them all into
+// steps, and deals those out evenly, in runs, to teams of 1 to 32 threads. Then each thread adds up
+// what the teams found for its response, and writes the results.
 //
-// The typed kernels depart from it where both sides have one type:
-// - A thread loads 16-byte chunks, placed by the student's addresses, several at a time. An array
-//   that is aligned differently is loaded by element.
-// - The mask is read first, and a chunk with no active token is never loaded.
-// - The loop only notices that something may be wrong. That thread then starts again with `add_token`.
+// The host cannot see lengths, so a group may turn out to be too large for one block. That block
+// then only cuts it into parts, and queues them. A second launch scores the parts, a block to each.
 #pragma once
-#include "totals.cuh"
+#include "step.cuh"
 
-enum Layout : u32 { ROWS, LENGTHS, OFFSETS, SPANS };
+constexpr u32 SCORE_BLOCK = 128, SCORE_WARPS = SCORE_BLOCK / WARP, MAX_PARTS = 1024;
 
-constexpr i64 MAX_TOKENS = 1 << 24;
-constexpr float HIGHEST = 1.0f / 1024, LOWEST = -8192.0f;
-constexpr int STEP_TOKENS = 16;  // what one thread has in flight
-
-struct ScoreArgs {
-  Array student, teacher, index;
-  Mask mask;
-  i64 rows, columns, responses;
-  Layout layout;
-  u32 team_log2;
-  Outputs outputs;
-  char* gaps;        // or null
-  Totals* partials;  // [response][part], when there is more than one part
-  u32 parts;
-  u32 gap_size;
+// One of `count` equal runs of a group's steps.
+struct Part {
+  u32 group, index, count;
 };
 
-// One response, as one thread of its team sees it.
-struct Response {
-  const char *student, *teacher, *mask;
-  char* gaps;
-  int length;
-  int lane, team;
+struct QueuedPart {
+  Part part;  // with a count of 0 if the queue had no room for all of the group
+  // For the response that starts in this part and goes on past it: how many parts have added to its totals.
+  u32 arrived;
+  Totals totals;
 };
 
-INLINE bool locate(const ScoreArgs& args, i64 response, i64& row, i64& start, i64& end) {
-  row = response, start = 0, end = args.columns;
-  if (args.layout == LENGTHS) {
-    end = load_integer(args.index, 0, response);
-  } else if (args.layout == OFFSETS) {
-    row = 0, start = load_integer(args.index, 0, response), end = load_integer(args.index, 0, response + 1);
-    if ((response == 0 && start != 0) || (response == args.responses - 1 && end != args.columns)) return false;
-  } else if (args.layout == SPANS) {
-    row = load_integer(args.index, response, 0);
-    start = load_integer(args.index, response, 1), end = load_integer(args.index, response, 2);
-  }
-  return 0 <= row && row < args.rows && 0 <= start && start <= end && end <= args.columns && end - start <= MAX_TOKENS;
-}
+// The parts follow it in memory. The host sets `length` to 0.
+struct Queue {
+  u64 length;
 
-INLINE Status classify(double value) {
-  if (value <= HIGHEST && value > LOWEST) return OK;
-  return !isfinite(value) ? NON_FINITE : value > 0 ? POSITIVE : STAND_IN;
-}
-
-INLINE void store_gap(const ScoreArgs& args, char* gaps, i64 token, double gap, bool valid) {
-  if (args.gap_size == 8) {
-    reinterpret_cast<double*>(gaps)[token] = valid ? gap : quiet_nan_f64();
-  } else {
-    reinterpret_cast<float*>(gaps)[token] = valid ? float(gap) : quiet_nan_f32();
-  }
-}
-
-INLINE void add_token(const ScoreArgs& args, const Response& response, int token, Totals& totals) {
-  const u64 mask = args.mask.data ? load_bits(response.mask + token * args.mask.size, args.mask.size) : args.mask.one;
-  double gap = 0;
-  Status status = OK;
-  if (mask == args.mask.one) {
-    const u64 student_bits = load_bits(response.student + token * args.student.size, args.student.size);
-    const u64 teacher_bits = load_bits(response.teacher + token * args.teacher.size, args.teacher.size);
-    const double student = to_double(student_bits, args.student.dtype);
-    const double teacher = to_double(teacher_bits, args.teacher.dtype);
-    status = classify(student) != OK ? classify(student) : classify(teacher);
-    totals.tokens++;
-    if (status == OK) {
-      gap = student - teacher;
-      totals.add(gap);
-      totals.settle(1);
-    } else {
-      totals.note(status, token);
-    }
-  } else if (mask & ~args.mask.sign) {
-    totals.note(status = BAD_MASK);
-  }
-  if (args.gaps) store_gap(args, response.gaps, token, gap, status == OK);
-}
-
-// The chunks that one thread takes in one step. Bit i of an entry stands for token i of that chunk.
-template <int COUNT>
-struct Step {
-  static constexpr int CHUNKS = STEP_TOKENS / COUNT;
-  int first[CHUNKS];    // token; negative where the chunk starts before the response
-  u32 present[CHUNKS];  // inside the response
-  u32 active[CHUNKS];
-
-  // Narrows `active` by the mask. True if a value is not plainly 0 or 1, perhaps a neighbour's.
-  template <int SIZE>
-  INLINE bool read_mask(const char* mask, u64 one) {
-    Pack<SIZE, COUNT> packs[CHUNKS] = {};
-    if (is_aligned(mask + first[0] * SIZE, Pack<SIZE, COUNT>::ALIGNMENT)) {
-#pragma unroll
-      for (int c = 0; c < CHUNKS; c++)
-        if (present[c]) packs[c].load_vector(mask + first[c] * SIZE);
-    } else {
-#pragma unroll
-      for (int c = 0; c < CHUNKS; c++)
-        if (present[c]) packs[c].load_elements(mask + first[c] * SIZE);
-    }
-    bool suspect = false;
-#pragma unroll
-    for (int c = 0; c < CHUNKS; c++) {
-      u32 ones = 0;
-      if constexpr (SIZE == 1) {
-#pragma unroll
-        for (int w = 0; w < COUNT / 4; w++) {
-          suspect |= (packs[c].word[w] & 0xfefefefeu) != 0;
-          ones |= packs[c].word[w] * 0x01020408u >> 24 << (4 * w);  // gathers each byte's low bit
-        }
-      } else {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-          const u64 bits = packs[c].bits(i);
-          suspect |= bits != 0 && bits != one;
-          ones |= u32(bits != 0) << i;
-        }
-      }
-      active[c] &= ones;
-    }
-    return suspect;
-  }
+  INLINE QueuedPart* parts() { return reinterpret_cast<QueuedPart*>(this + 1); }
+  static INLINE u32 room(const ScoreArgs& args) { return (args.queue_bytes - u32(sizeof(Queue))) / u32(sizeof(QueuedPart)); }
 };
 
-template <int COUNT>
-INLINE void store_gaps(float* gaps, const float (&values)[COUNT], u32 present) {
-  if (present == (1u << COUNT) - 1 && is_aligned(gaps, CHUNK_BYTES)) {
+INLINE u32 divide_up(u32 count, u32 by) { return (count + by - 1) / by; }
+
+// The sum of `value` over the threads before this one, and over all. The whole block must call it.
+INLINE u32 sum_before(u32 value, u32 (&of_warp)[SCORE_WARPS], u32& total) {
+  u32 through = value;
 #pragma unroll
-    for (int i = 0; i < COUNT; i += 4)
-      *reinterpret_cast<float4*>(gaps + i) = float4{values[i], values[i + 1], values[i + 2], values[i + 3]};
-  } else {
-#pragma unroll
-    for (int i = 0; i < COUNT; i++)
-      if (present >> i & 1) gaps[i] = values[i];
+  for (u32 by = 1; by < WARP; by *= 2) {
+    const u32 earlier = __shfl_up_sync(ALL_LANES, through, by);
+    if (threadIdx.x % WARP >= by) through += earlier;
   }
+  if (threadIdx.x % WARP == WARP - 1) of_warp[threadIdx.x / WARP] = through;
+  __syncthreads();
+  total = 0;
+#pragma unroll
+  for (u32 warp = 0; warp < SCORE_WARPS; warp++) {
+    if (warp < threadIdx.x / WARP) through += of_warp[warp];
+    total += of_warp[warp];
+  }
+  return through - value;
 }
 
-// Adds one step's tokens. True if any of them needs a closer look.
-template <DType TYPE, bool GAPS>
-INLINE bool add_step(const ScoreArgs& args, const Response& response, Step<Chunk<TYPE>::COUNT>& step, Totals& totals) {
-  constexpr int SIZE = Chunk<TYPE>::SIZE, COUNT = Chunk<TYPE>::COUNT, CHUNKS = Step<COUNT>::CHUNKS;
-  bool suspect = false;
-  if (args.mask.size == 1) suspect = step.template read_mask<1>(response.mask, args.mask.one);
-  else if (args.mask.size == 8) suspect = step.template read_mask<8>(response.mask, args.mask.one);
-  else if (args.mask.size == 4) suspect = step.template read_mask<4>(response.mask, args.mask.one);
-  else if (args.mask.size == 2) suspect = step.template read_mask<2>(response.mask, args.mask.one);
-
-  u32 any_active = 0, partly_active = 0;
-#pragma unroll
-  for (int c = 0; c < CHUNKS; c++) {
-    any_active |= step.active[c];
-    partly_active |= (step.active[c] + 1) & ((1u << COUNT) - 2);  // 0 if no bit is set, or all are
-  }
-  if (!GAPS && !any_active) return suspect;
-
-  Chunk<TYPE> student[CHUNKS] = {}, teacher[CHUNKS] = {};
-#pragma unroll
-  for (int c = 0; c < CHUNKS; c++)
-    if (step.active[c]) student[c].load_vector(response.student + step.first[c] * SIZE);
-  if (is_aligned(response.teacher + step.first[0] * SIZE, CHUNK_BYTES)) {
-#pragma unroll
-    for (int c = 0; c < CHUNKS; c++)
-      if (step.active[c]) teacher[c].load_vector(response.teacher + step.first[c] * SIZE);
-  } else {
-#pragma unroll
-    for (int c = 0; c < CHUNKS; c++)
-      if (step.active[c]) teacher[c].load_elements(response.teacher + step.first[c] * SIZE);
-  }
-
-  if (partly_active) {
-#pragma unroll
-    for (int c = 0; c < CHUNKS; c++) student[c].keep(step.active[c]), teacher[c].keep(step.active[c]);
-  }
-
-  bool in_range = true;
-#pragma unroll
-  for (int c = 0; c < CHUNKS; c++) {
-    // A sum of magnitudes shows any value that is too low, NaN too, and keeps the slower compare unit free.
-    float gaps[COUNT], highest = 0, magnitudes = 0;
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      const float s = student[c].value(i), t = teacher[c].value(i);
-      highest = fmaxf(highest, fmaxf(s, t));
-      magnitudes += fabsf(s) + fabsf(t);
-      totals.add(double(s) - double(t));
-      gaps[i] = s - t;  // the bits of the double difference rounded to float, since 53 >= 2 * 24 + 2
-    }
-    in_range &= (highest <= HIGHEST) & (magnitudes < -LOWEST);
-    totals.tokens += __popc(step.active[c]);
-    if (GAPS) store_gaps(reinterpret_cast<float*>(response.gaps) + step.first[c], gaps, step.present[c]);
-  }
-  totals.settle(STEP_TOKENS);
-  return suspect || !in_range;
-}
-
-template <DType TYPE, bool GAPS>
-INLINE void add_chunks(const ScoreArgs& args, const Response& response, Totals& totals) {
-  constexpr int SIZE = Chunk<TYPE>::SIZE, COUNT = Chunk<TYPE>::COUNT, CHUNKS = Step<COUNT>::CHUNKS;
-  // A chunk that the response only partly fills is loaded whole, unless that would leave an array.
-  const auto readable = [&](int first) {
-    return args.student.holds(response.student + first * SIZE, CHUNK_BYTES) &&
-           args.teacher.holds(response.teacher + first * SIZE, CHUNK_BYTES) &&
-           args.mask.holds(response.mask + first * int(args.mask.size), COUNT * args.mask.size);
-  };
-  const int lead = int(u64(response.student) % CHUNK_BYTES) / SIZE, tail = (lead + response.length) % COUNT;
-  int begin = 0, end = response.length;
-  if (lead && !readable(-lead)) begin = min(COUNT - lead, end);
-  if (tail && !readable(end - tail)) end = max(end - tail, begin);
-
-  const int own_first = (int(blockIdx.y) * CHUNKS * response.team + response.lane) * COUNT - lead;
-  const int between_chunks = response.team * COUNT, between_steps = int(args.parts) * CHUNKS * between_chunks;
-  bool suspect = false;
-  for (int at = own_first; at < end; at += between_steps) {
-    Step<COUNT> step;
-#pragma unroll
-    for (int c = 0; c < CHUNKS; c++) {
-      const int first = step.first[c] = at + c * between_chunks;
-      const int from = max(begin - first, 0), to = max(min(end - first, COUNT), 0);
-      step.active[c] = step.present[c] = ((1u << to) - 1) >> from << from;
-    }
-    suspect |= add_step<TYPE, GAPS>(args, response, step, totals);
-  }
-
-  if (suspect) {
-    totals = Totals::none();
-    for (int at = own_first; at < end; at += between_steps) {
+// Queues a group of this size in parts of about half the limit. False if there is no room for them.
+INLINE bool queue_group(const ScoreArgs& args, u32 size) {
+  __shared__ u64 first;
+  const u32 count = min(2 * size / args.limit, MAX_PARTS), room = Queue::room(args);
+  if (threadIdx.x == 0) first = atomicAdd(&args.queue->length, u64(count));
+  __syncthreads();
+  const bool has_room = first + count <= room;
 #pragma unroll 1
-      for (int i = 0; i < STEP_TOKENS; i++) {
-        const int token = at + i / COUNT * between_chunks + i % COUNT;
-        if (begin <= token && token < end) add_token(args, response, token, totals);
-      }
-    }
-  }
-  const int peeled = blockIdx.y == 0 ? begin + response.length - end : 0;
-#pragma unroll 1
-  for (int i = response.lane; i < peeled; i += response.team)
-    add_token(args, response, i < begin ? i : end + i - begin, totals);
+  for (u32 index = threadIdx.x; index < count && first + index < room; index += SCORE_BLOCK)
+    args.queue->parts()[first + index] = {{blockIdx.x, index, has_room ? count : 0}, 0, Totals::none()};
+  return has_room;
 }
 
-// `TYPE` is F64 for the kernel that takes any pair of types at any alignment.
-template <DType TYPE, bool GAPS>
+// Wide teams load longer runs of memory, and narrow ones waste less at the end of a short response.
+INLINE u32 team_for(u32 size, u32 responses) {
+  return size >= 128 * responses ? 32 : size >= 12 * responses ? 8 : size >= 4 * responses ? 4 : size >= 2 * responses ? 2 : 1;
+}
+
+// What a block knows of its group. Steps are numbered through all of its responses, and each has at least one.
+struct Group {
+  Response responses[SCORE_BLOCK];
+  u32 first_steps[SCORE_BLOCK + 1];
+  // What team t found of response r is at r + t. No two such pairs meet there, since teams take their runs in order.
+  Totals found[2 * SCORE_BLOCK];
+
+  INLINE u32 response_of(u32 step) const {
+    u32 response = 0;
+#pragma unroll
+    for (u32 by = SCORE_BLOCK / 2; by > 0; by /= 2)
+      if (first_steps[response + by] <= step) response += by;
+    return response;
+  }
+};
+
+// Scores this team's run of `run` steps, of those from `begin` to `end`. Each step is loaded while the one before is added.
+template <class Step>
+INLINE void score_run(const ScoreArgs& args, Group& group, u32 team_log2, u32 begin, u32 end, u32 run) {
+  const int team = 1 << team_log2, lane = int(threadIdx.x) & (team - 1);
+  const u32 team_index = threadIdx.x >> team_log2, own_begin = begin + team_index * run, own_end = min(own_begin + run, end);
+  u32 response = group.response_of(own_begin);
+  Totals totals = Totals::none();
+  Step step;
+  // All of a warp's teams go round together, for the shuffles.
+#pragma unroll 1
+  for (u32 at = own_begin; at <= own_begin + run; at++) {
+    Step next;
+    if (at < own_end) {
+      if (group.first_steps[response + 1] <= at) response++;
+      const Response found = group.responses[response];
+      next.response = response;
+      next.first = int(at - group.first_steps[response]) * team * STEP_TOKENS + lane * Step::COUNT -
+                   lead_of<Step::COUNT>(found.student, Step::STUDENT_SIZE);
+      next.fetch(args, found, team);
+    }
+    const bool has_step = step.response != NO_RESPONSE, is_last = has_step && step.response != next.response;
+    if (has_step) step.add(args, group.responses[step.response], team, totals);
+    if (__any_sync(ALL_LANES, is_last)) {
+      Totals of_team = totals;
+      of_team.merge_lanes(team);
+      if (is_last && lane == 0) group.found[step.response + team_index] = of_team;
+      if (is_last) totals = Totals::none();
+    }
+    step = next;
+  }
+}
+
+// Adds one part's share of a response to those of its other `count` - 1 parts. The last to arrive writes the results.
+INLINE void join_parts(const ScoreArgs& args, i64 response, QueuedPart& first_part, u32 count, Totals totals) {
+  first_part.totals.merge_atomically(totals);
+  __threadfence();
+  if (atomicAdd(&first_part.arrived, 1u) != count - 1) return;
+  __threadfence();
+  write_scores(args, response, first_part.totals.reloaded());
+}
+
+// `queued` is where the part is in the queue, if it is one of several.
+template <class Step>
+INLINE void score_part(const ScoreArgs& args, Part part, u32 queued) {
+  __shared__ Group group;
+  __shared__ u32 sizes[SCORE_WARPS], step_counts[SCORE_WARPS];
+  const i64 first_response = i64(part.group) * args.group, index = first_response + threadIdx.x;
+  const u32 responses = u32(min(args.responses - first_response, i64(args.group)));
+  const bool owns = threadIdx.x < responses;
+
+  u32 own_size = 0, reach = 0;
+  if (owns) {
+    const Response own = group.responses[threadIdx.x] = find_response<Step::COUNT>(args, index, Step::STUDENT_SIZE);
+    if (args.mask.data && own.length > 0) prefetch(own.mask);
+    own_size = max(divide_up(own.extent, STEP_TOKENS), 1u);
+    reach = max(lead_of<Step::COUNT>(own.student, Step::STUDENT_SIZE) + own.extent, 1);
+    if (args.gaps && args.layout == LENGTHS && part.count == 1) {
+#pragma unroll 1
+      for (i64 column = own.extent; column < args.columns; column++) store_gap(args, own.gaps, column, 0.0, own.fits());
+    }
+  }
+  // A size is a count of one thread's steps.
+  u32 size, steps;
+  sum_before(own_size, sizes, size);
+  if (part.count == 1 && args.queue && size > args.limit && queue_group(args, size)) return;
+
+  const u32 team_log2 = 31 - __clz(args.team ? args.team : team_for(size, responses));
+  const u32 own_steps = (divide_up(reach, STEP_TOKENS) + (1 << team_log2) - 1) >> team_log2;
+  const u32 own_first = sum_before(own_steps, step_counts, steps), own_end = own_first + own_steps;
+  group.first_steps[threadIdx.x] = own_first;
+  if (threadIdx.x == 0) group.first_steps[SCORE_BLOCK] = steps;
+  __syncthreads();
+
+  const u32 part_steps = part.count == 1 ? steps : divide_up(steps, part.count);
+  const u32 begin = part.index * part_steps, end = min(begin + part_steps, steps);
+  const u32 run = divide_up(part_steps << team_log2, SCORE_BLOCK);
+  score_run<Step>(args, group, team_log2, begin, end, run);
+  __syncthreads();
+
+  const u32 from = max(own_first, begin), to = min(own_end, end);
+  if (from >= to) return;
+  Totals totals = Totals::none();
+  if (!group.responses[threadIdx.x].fits()) totals.note(BAD_LAYOUT);
+#pragma unroll 1
+  for (u32 team = (from - begin) / run; begin + team * run < to; team++) totals.merge(group.found[threadIdx.x + team]);
+  if (to - from == own_steps) return write_scores(args, index, totals);
+  const u32 first_part = own_first / part_steps, last_part = (own_end - 1) / part_steps;
+  join_parts(args, index, args.queue->parts()[queued - part.index + first_part], last_part - first_part + 1, totals);
+}
+
+template <class Step>
 INLINE void score(const ScoreArgs& args) {
-  const int team = 1 << args.team_log2, lane = int(threadIdx.x) & (team - 1);
-  const i64 index = (i64(blockIdx.x) * blockDim.x + threadIdx.x) >> args.team_log2;
-  const int own_token = int(blockIdx.y) * team + lane, between_tokens = int(args.parts) * team;
-  Totals totals = Totals::none();
-  if (index < args.responses) {
-    i64 row, start, end;
-    const bool fits = locate(args, index, row, start, end);
-    if (GAPS && args.gaps && args.layout == LENGTHS) {
-      for (i64 column = (fits ? end : 0) + own_token; column < args.columns; column += between_tokens)
-        store_gap(args, args.gaps, index * args.columns + column, 0.0, fits);
-    }
-    if (fits) {
-      const Response response{args.student.at(row, start), args.teacher.at(row, start), args.mask.at(row, start),
-                              args.gaps + (row * args.columns + start) * args.gap_size, int(end - start), lane, team};
-      if constexpr (TYPE == F64) {
-        for (int token = own_token; token < response.length; token += between_tokens)
-          add_token(args, response, token, totals);
-      } else {
-        add_chunks<TYPE, GAPS>(args, response, totals);
-      }
-    } else {
-      totals.note(BAD_LAYOUT);
-    }
-  }
-  totals.merge_team(team);
-  if (lane != 0 || index >= args.responses) return;
-  if (args.parts == 1) {
-    args.outputs.write(index, totals);
-  } else {
-    args.partials[index * args.parts + blockIdx.y] = totals;
+  const u32 length = args.from_queue ? u32(min(args.queue->length, u64(Queue::room(args)))) : gridDim.x;
+#pragma unroll 1
+  for (u32 index = blockIdx.x; index < length; index += gridDim.x) {
+    const Part part = args.from_queue ? args.queue->parts()[index].part : Part{index, 0, 1};
+    if (part.count > 0) score_part<Step>(args, part, index);
+    __syncthreads();  // before the next part overwrites the group
   }
 }
 
-// A warp joins the parts of one response.
-INLINE void finish(const ScoreArgs& args) {
-  const i64 index = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / WARP;
-  Totals totals = Totals::none();
-  for (u32 part = threadIdx.x % WARP; index < args.responses && part < args.parts; part += WARP) {
-    totals.merge(args.partials[index * args.parts + part]);
-    totals.carry();
-  }
-  totals.merge_lanes(WARP);
-  if (threadIdx.x % WARP == 0 && index < args.responses) args.outputs.write(index, totals);
-}
+KERNEL(score_f32, SCORE_BLOCK, 4, ScoreArgs) { score<TypedStep<F32, F32>>(args); }
+KERNEL(score_bf16, SCORE_BLOCK, 4, ScoreArgs) { score<TypedStep<BF16, BF16>>(args); }
+KERNEL(score_f16, SCORE_BLOCK, 4, ScoreArgs) { score<TypedStep<F16, F16>>(args); }
+KERNEL(score_f32_bf16, SCORE_BLOCK, 4, ScoreArgs) { score<TypedStep<F32, BF16>>(args); }
+KERNEL(score_bf16_f32, SCORE_BLOCK, 4, ScoreArgs) { score<TypedStep<BF16, F32>>(args); }
+// For any other pair of types, and for arrays that are not aligned to their elements.
+KERNEL(score_any, SCORE_BLOCK, 4, ScoreArgs) { score<PlainStep<1>>(args); }

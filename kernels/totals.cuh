@@ -5,19 +5,18 @@
 #pragma once
 #include "common.cuh"
 
-// The codes of `Status` in src/score/output.rs.
+// The codes of `Status` in src/base/status.rs.
 enum Status : u32 { OK, EMPTY, NON_FINITE, POSITIVE, STAND_IN, BAD_MASK, BAD_LAYOUT };
 
 constexpr double SHIFT = 1.5 * (1 << 20);
 constexpr u64 SHIFT_BITS = 0x4138000000000000ull;
 constexpr int LOW_BITS = 52;
 constexpr u32 NO_FAULT = 0xffffffffu;
-constexpr u32 MAX_BLOCK = 256;
 
 INLINE u64 shifted(double gap) { return u64(__double_as_longlong(gap + SHIFT)); }
 
 struct Totals {
-  // Each sum is low + high * 2^52. `carry` keeps the low parts small enough for a block to add.
+  // Each sum is low + high * 2^52. `carry` keeps the low parts small enough for 1,024 to be added.
   u64 signed_low, absolute_low;
   int signed_high, absolute_high;
   u32 tokens;
@@ -68,39 +67,15 @@ struct Totals {
     }
   }
 
-  // Gives a team's first thread the team's totals. A team wider than a warp is the whole block.
-  INLINE void merge_team(u32 team) {
-    merge_lanes(min(team, WARP));
-    if (team <= WARP) return;
-    __shared__ Totals of_warp[MAX_BLOCK / WARP];
-    if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = *this;
-    __syncthreads();
-    if (threadIdx.x != 0) return;
-#pragma unroll 1
-    for (u32 warp = 1; warp < team / WARP; warp++) merge(of_warp[warp]);
+  // `merge`, for totals in global memory that other blocks add to as well.
+  INLINE void merge_atomically(Totals other) {
+    other.carry();
+    atomicAdd(&signed_low, other.signed_low), atomicAdd(&absolute_low, other.absolute_low);
+    atomicAdd(&signed_high, other.signed_high), atomicAdd(&absolute_high, other.absolute_high);
+    atomicAdd(&tokens, other.tokens);
+    atomicMin(&fault, other.fault);
   }
-};
 
-struct Outputs {
-  double* disagreement;
-  double* agreement;
-  u32* tokens;
-  u8* status;
-
-  INLINE void write(i64 response, Totals totals) const {
-    const u32 code = totals.fault != NO_FAULT ? totals.fault & 7 : totals.tokens == 0 ? EMPTY : OK;
-    double signed_mean = quiet_nan_f64(), absolute_mean = quiet_nan_f64();
-    if (code == OK) {
-      // After a carry both parts are exact as doubles, so the fused add rounds the sum once.
-      totals.carry();
-      constexpr double HIGH = double(1ull << LOW_BITS);
-      const double units = double(totals.tokens) * double(1ull << 32);
-      signed_mean = fma(double(totals.signed_high), HIGH, double(totals.signed_low)) / units;
-      absolute_mean = 0.0 - fma(double(totals.absolute_high), HIGH, double(totals.absolute_low)) / units;
-    }
-    disagreement[response] = signed_mean;
-    agreement[response] = absolute_mean;
-    tokens[response] = totals.tokens;
-    status[response] = u8(code);
-  }
+  // Reads totals that other blocks have added to, past this multiprocessor's cache.
+  INLINE Totals reloaded() const volatile { return {signed_low, absolute_low, signed_high, absolute_high, tokens, fault}; }
 };

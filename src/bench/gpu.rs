@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use super::case::Data;
 use super::cpu::{checked_scorer, results};
-use super::{Case, close, expect, race};
+use super::{Case, clock, close, expect, race};
 use crate::cuda::{Buffer, DeviceBatch, DeviceMemory, Gpu, Launch, Outputs, Stream};
 use crate::{Device, Error, OnInvalid, Options, Result, Scores, token_logprobs};
 
 const BUDGET: Duration = Duration::from_millis(60);
 /// For each multiprocessor: five times an A100's or an H100's share of L2.
 const FLUSH_BYTES: usize = 2 << 20;
+
+/// The case's seconds and its baseline's, and the host's where those are the GPU's.
+type Times = ([f64; 2], Option<f64>);
 
 /// A stream, and what it reads to empty the cache. That read also keeps the GPU busy while the
 /// host queues the timed work, so no launch gap is counted.
@@ -34,8 +37,12 @@ impl Timer {
         self.stream.time(work)
     }
 
-    fn read(&self, arrays: &[DeviceMemory]) -> Result<Duration> {
-        self.cold(|| self.stream.enqueue_read(arrays, self.sink.memory()))
+    /// The GPU's seconds for `enqueue` and for a plain read of `arrays`, and the host's for `enqueue`.
+    fn race(&self, enqueue: impl Fn() -> Result<()>, arrays: &[DeviceMemory]) -> Result<Times> {
+        let read = || self.stream.enqueue_read(arrays, self.sink.memory());
+        let [seconds, baseline, host] =
+            race(BUDGET, [&mut || self.cold(&enqueue), &mut || self.cold(read), &mut || clock(&enqueue)])?;
+        Ok(([seconds, baseline], Some(host)))
     }
 
     fn upload(&self, data: &Data) -> Result<[Buffer; 3]> {
@@ -53,8 +60,8 @@ struct Scoring<'a> {
 }
 
 impl Scoring<'_> {
-    /// Checks the bits from this launch, and returns a timed call of it.
-    fn checked(&self, launch: Option<Launch>) -> Result<impl FnMut() -> Result<Duration>> {
+    /// Checks the bits from this launch, and returns a call that queues it.
+    fn checked(&self, launch: Option<Launch>) -> Result<impl Fn() -> Result<()>> {
         let stream = &self.timer.stream;
         let scores = stream.upload(&vec![0xffu8; self.batch.responses() * Outputs::RESPONSE_BYTES])?;
         let gaps = stream.upload(&vec![0xffu8; self.expected.1.len()])?;
@@ -65,36 +72,33 @@ impl Scoring<'_> {
         expect(right && stream.download::<u8>(gaps.memory())? == self.expected.1, self.case)?;
         Ok(move || {
             let outputs = Outputs::within(scores.memory(), with_gaps.then(|| gaps.memory()));
-            self.timer.cold(|| stream.enqueue_scores(&self.batch, &outputs, launch))
+            stream.enqueue_scores(&self.batch, &outputs, launch)
         })
     }
 }
 
-pub(super) fn measure(case: &Case, data: &Data, ordinal: usize, options: &Options) -> Result<[f64; 2]> {
+pub(super) fn measure(case: &Case, data: &Data, ordinal: usize, options: &Options) -> Result<Times> {
     let timer = &Timer::new(ordinal)?;
     let stream = &timer.stream;
     if case.has("host") {
         let [seconds] = race(10 * BUDGET, [&mut checked_scorer(case, data, options, Device::Cpu)?])?;
-        return Ok([
-            seconds,
-            stream.time_pinned_copy(data.arrays().iter().map(|array| array.len()).sum())?.as_secs_f64(),
-        ]);
+        let copy = stream.time_pinned_copy(data.arrays().iter().map(|array| array.len()).sum())?;
+        return Ok(([seconds, copy.as_secs_f64()], None));
     }
     let buffers = timer.upload(data)?;
     let arrays = buffers.each_ref().map(Buffer::memory);
-    let read = &mut || timer.read(&arrays);
     match data {
         Data::Scores(sample) => {
             let expected = results(case, data, &Options::default())?;
             let scoring = Scoring { case, timer, batch: sample.over(arrays)?, expected };
-            race(BUDGET, [&mut scoring.checked(None)?, read])
+            timer.race(scoring.checked(None)?, &arrays)
         }
         Data::Logits(rows) => {
             let logits = rows.over(arrays)?;
             let output = stream.token_logprobs(&logits, OnInvalid::Raise)?;
             let expected = token_logprobs(&rows.on_host()?, &Options::default())?;
             expect(close(&stream.download(output.memory())?, &expected), case)?;
-            race(BUDGET, [&mut || timer.cold(|| stream.enqueue_logprobs(&logits, output.memory())), read])
+            timer.race(|| stream.enqueue_logprobs(&logits, output.memory()), &arrays)
         }
     }
 }
@@ -119,13 +123,19 @@ pub fn sweep(case: &Case, ordinal: usize) -> Result<Sweep> {
     let buffers = timer.upload(&data)?;
     let batch = sample.over(buffers.each_ref().map(Buffer::memory))?;
     let scoring = Scoring { case, timer, batch, expected: results(case, &data, &Options::default())? };
-    let time = |launch| Ok((launch, race(BUDGET / 20, [&mut scoring.checked(Some(launch))?])?[0]));
+    let time = |launch| {
+        let enqueue = scoring.checked(Some(launch))?;
+        Ok((launch, race(BUDGET / 20, [&mut || timer.cold(&enqueue)])?[0]))
+    };
 
-    let length = data.tokens()? / batch.responses();
-    let whole = (0..=8).map(|power| Launch { team: 1 << power, parts: 1 });
-    let split = (1..=6).flat_map(|power| [64, 128, 256].map(|team| Launch { team, parts: 1 << power }));
-    let sensible = |launch: &Launch| (4..=1024).contains(&(length / (launch.team * launch.parts) as usize));
-    let mut tried = whole.chain(split).filter(sensible).map(time).collect::<Result<Vec<_>>>()?;
+    // One setting changes at a time.
+    let tuned = Launch::choose(timer.stream.gpu(), &batch);
+    let groups = (0..=7).map(|power| Launch { group: 1 << power, ..tuned });
+    let teams = (0..=5).map(|power| Launch { team: Some(1 << power), ..tuned });
+    let limits =
+        [tuned.limit / 4, tuned.limit / 2, tuned.limit.saturating_mul(4)].map(|limit| Launch { limit, ..tuned });
+    let groups = groups.filter(|launch| (tuned.group / 8..=tuned.group * 8).contains(&launch.group));
+    let mut tried = groups.chain(teams).chain(limits).map(time).collect::<Result<Vec<_>>>()?;
     tried.sort_by(|a, b| a.1.total_cmp(&b.1));
-    Ok(Sweep { case: case.to_string(), tuned: time(Launch::choose(timer.stream.gpu(), &batch))?, tried })
+    Ok(Sweep { case: case.to_string(), tuned: time(tuned)?, tried })
 }

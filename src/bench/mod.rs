@@ -34,6 +34,9 @@ pub struct Measurement {
     pub seconds: f64,
     /// A plain read of those bytes or, for host data on a GPU, a copy of them from pinned memory.
     pub baseline_seconds: f64,
+    /// For data on a GPU, the host's time in a call that does not wait. The other two are the GPU's, between events.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_seconds: Option<f64>,
 }
 
 impl Measurement {
@@ -49,12 +52,12 @@ pub fn measure(case: &Case, options: &Options) -> Result<Measurement> {
         return Err(Error::Argument(format!("{case}: \"host\" times the copy to a GPU, so it needs a cuda device")));
     }
     let data = case.data();
-    let [seconds, baseline_seconds] = match options.device {
+    let ([seconds, baseline_seconds], host_seconds) = match options.device {
         Device::Cuda(ordinal) => gpu::measure(case, &data, ordinal, options)?,
-        _ => cpu::measure(case, &data, options)?,
+        _ => (cpu::measure(case, &data, options)?, None),
     };
     let bytes = data.arrays().iter().map(|array| array.len()).sum();
-    Ok(Measurement { case: case.to_string(), tokens: data.tokens()?, bytes, seconds, baseline_seconds })
+    Ok(Measurement { case: case.to_string(), tokens: data.tokens()?, bytes, seconds, baseline_seconds, host_seconds })
 }
 
 /// Something that runs once and says how long it took.

@@ -1,5 +1,7 @@
 //! The `bench` command.
 
+use std::io::Write;
+
 use indicatif::{ProgressBar, ProgressFinish, ProgressIterator, ProgressStyle};
 
 use super::Done;
@@ -7,7 +9,6 @@ use super::args::{Format, Output};
 use super::destination::Destination;
 use super::rows::{Cell, Rows};
 use crate::bench::{self, Case, Measurement, Sweep};
-use crate::cuda::Launch;
 use crate::io::text::{counted, push_json};
 use crate::{Device, Error, Options, Result};
 
@@ -58,43 +59,50 @@ pub fn run(args: &Bench) -> Result<Done> {
     let bar = ProgressBar::new(cases.len() as u64).with_style(style).with_finish(ProgressFinish::AndClear);
     let shown = cases.iter().progress_with(bar);
     if let Some(ordinal) = gpu.filter(|_| args.sweep) {
-        let sweeps = shown.map(|case| bench::sweep(case, ordinal)).collect::<Result<Vec<_>>>()?;
-        if format == Format::Table { sweep_table(destination, &sweeps) } else { json_lines(destination, &sweeps) }?;
+        let sweeps = shown.map(|case| bench::sweep(case, ordinal));
+        if format == Format::Table { sweep_table(destination, sweeps) } else { json_lines(destination, sweeps) }?;
     } else {
         let options = Options { threads: args.threads.map(Into::into), ..Options::on(args.device) };
-        let measured = shown.map(|case| bench::measure(case, &options)).collect::<Result<Vec<_>>>()?;
-        if format == Format::Table { table(destination, &measured) } else { json_lines(destination, &measured) }?;
+        let measured = shown.map(|case| bench::measure(case, &options));
+        if format == Format::Table { table(destination, measured) } else { json_lines(destination, measured) }?;
     }
     Ok(Done::well(format!("{} checked and timed on {device}.", counted(cases.len(), "case"))))
 }
 
-fn json_lines(mut destination: Destination, records: &[impl serde::Serialize]) -> Result<()> {
-    let mut lines = String::new();
+/// Each line goes out as it is measured, so that a run which is stopped leaves what it had.
+fn json_lines(
+    mut destination: Destination,
+    records: impl Iterator<Item = Result<impl serde::Serialize>>,
+) -> Result<()> {
     for record in records {
-        push_json(&mut lines, record);
-        lines.push('\n');
+        let mut line = String::new();
+        push_json(&mut line, &record?);
+        destination.put(&(line + "\n"))?;
+        // `commit` flushes again, and reports a failure.
+        let _ = destination.flush();
     }
-    destination.put(&lines)?;
     destination.commit()
 }
 
-fn table(destination: Destination, measured: &[Measurement]) -> Result<()> {
-    let mut rows = Rows::new(destination, Format::Table, ["case", "us", "M tokens/s", "GB/s", "% of read"]);
+fn table(destination: Destination, measured: impl Iterator<Item = Result<Measurement>>) -> Result<()> {
+    let mut rows = Rows::new(destination, Format::Table, ["case", "us", "M tokens/s", "GB/s", "% of read", "host us"]);
     for one in measured {
+        let one = one?;
         let rate = |count: usize| count as f64 / one.seconds;
         let figures = [one.seconds * 1e6, rate(one.tokens) / 1e6, rate(one.bytes) / 1e9, one.share() * 100.0];
         let [time, tokens, bytes, share] = figures.map(Cell::Figure);
-        rows.push([Cell::Id(one.case.as_str().into()), time, tokens, bytes, share])?;
+        let host = one.host_seconds.map_or(Cell::Absent, |seconds| Cell::Figure(seconds * 1e6));
+        rows.push([Cell::Id(one.case.as_str().into()), time, tokens, bytes, share, host])?;
     }
     rows.finish()
 }
 
-fn sweep_table(destination: Destination, sweeps: &[Sweep]) -> Result<()> {
+fn sweep_table(destination: Destination, sweeps: impl Iterator<Item = Result<Sweep>>) -> Result<()> {
     let mut rows = Rows::new(destination, Format::Table, ["case", "default", "us", "best", "us"]);
     for sweep in sweeps {
-        let name = |launch: Launch| format!("team {}, parts {}", launch.team, launch.parts);
+        let sweep = sweep?;
         let (tuned, best) = (sweep.tuned, sweep.tried.first().copied().unwrap_or(sweep.tuned));
-        let texts = [sweep.case.clone(), name(tuned.0), name(best.0)];
+        let texts = [sweep.case.clone(), tuned.0.to_string(), best.0.to_string()];
         let [case, tuned_name, best_name] = texts.each_ref().map(|text| Cell::Id(text.as_str().into()));
         rows.push([case, tuned_name, Cell::Figure(tuned.1 * 1e6), best_name, Cell::Figure(best.1 * 1e6)])?;
     }

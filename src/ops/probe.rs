@@ -10,6 +10,7 @@ use half::{bf16, f16};
 
 use super::{logits, score};
 use crate::DType::{self, BF16, F16, F32, F64};
+use crate::cuda::{Gpu, Launch, Outputs};
 use crate::{Batch, Error, HostBatch, HostLogits, Logits, Options, Result, Scores, SimdLevel, View};
 
 /// The instruction set that `options` ask for, once it has passed the probes in this process.
@@ -33,6 +34,25 @@ pub(crate) fn simd_level(options: &Options) -> Result<Level> {
     Ok(simd.0)
 }
 
+/// Refuses a GPU unless each of its kernels passes the probes.
+pub(crate) fn check_gpu(gpu: &'static Gpu) -> Result<()> {
+    let (backend, stream) = (format!("{gpu:?}"), gpu.stream()?);
+    // The second shape shares even these short responses between blocks.
+    for launch in [None, Some(Launch { group: 3, team: Some(1), limit: 128 })] {
+        check_scores(&backend, |batch, scores, gaps| {
+            let resident = stream.upload_batch(batch)?;
+            let results = stream.alloc(batch.responses() * Outputs::RESPONSE_BYTES)?;
+            let gaps_on_gpu = stream.alloc(gaps.as_ref().map_or(0, |gaps| gaps.len()))?;
+            let outputs = Outputs::within(results.memory(), gaps.is_some().then(|| gaps_on_gpu.memory()));
+            stream.enqueue_scores(&resident.batch(), &outputs, launch)?;
+            *scores = stream.download_scores(&outputs)?;
+            gaps.unwrap_or_default().copy_from_slice(&stream.download(gaps_on_gpu.memory())?);
+            Ok(())
+        })?;
+    }
+    check_logprobs(&backend, |rows, output| gpu.logprobs_host(rows, output))
+}
+
 /// Refuses `backend` unless `score` gives the reference's bits. It is given scores to fill and, in some calls, gaps.
 pub(crate) fn check_scores(
     backend: &str,
@@ -50,7 +70,7 @@ pub(crate) fn check_scores(
     (student[65], teacher[80], student[120]) = (f64::NAN, 0.5, -9999.0);
     (mask[65], mask[80], mask[120]) = (true, false, false);
 
-    for sides in [[F32, F32], [BF16, BF16], [F16, F16], [F32, BF16], [F64, F32]] {
+    for sides in [[F32, F32], [BF16, BF16], [F16, F16], [F32, BF16], [BF16, F32], [F64, F32]] {
         let (student, teacher) = (encode(&student, sides[0]), encode(&teacher, sides[1]));
         let matrix = |bytes, dtype| View::strided(bytes, dtype, ROWS, COLUMNS, COLUMNS);
         let padded = Batch::padded(matrix(&student[..], sides[0])?, matrix(&teacher[..], sides[1])?)?

@@ -15,7 +15,9 @@ pub enum Backend {
 }
 
 pub fn stream() -> Stream {
-    Gpu::open(0).unwrap().stream().unwrap()
+    let gpu = Gpu::open(0).unwrap();
+    crate::planted::switch_on();
+    gpu.stream().unwrap()
 }
 
 pub fn on_standin() -> bool {

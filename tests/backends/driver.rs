@@ -3,7 +3,7 @@
 use cudarc::driver::result::ctx;
 use frontier_opd::bench::synthetic::{Pattern, Sample};
 use frontier_opd::cuda::{DeviceMemory, Gpu, Launch, Outputs};
-use frontier_opd::{Batch, DType, Device, Error, OnInvalid, Options, View, response_scores};
+use frontier_opd::{Batch, DType, Device, Error, Logits, OnInvalid, Options, View, response_scores};
 
 use crate::backend::{Backend, assert_same_bits, poisoned, stream};
 
@@ -57,6 +57,30 @@ fn a_callers_pointers_and_stream_are_used_in_order() {
 
 #[test]
 #[ignore = "needs a CUDA driver: run under scripts/with-standin"]
+fn buffers_outlive_the_work_of_other_streams() {
+    let (sample, owner, users) = (sample(), stream(), [stream(), stream()]);
+    let resident = owner.upload_batch(&sample.batch().unwrap()).unwrap();
+    let (rows, ids) = (owner.upload(&[0f32; 4]).unwrap(), owner.upload(&[3i32]).unwrap());
+    // Nothing has waited for these allocations yet.
+    let [first, second, logprob] = [189, 189, 4].map(|len| owner.alloc(len).unwrap());
+    let outputs = [&first, &second].map(|results| Outputs::within(results.memory(), None));
+    for (user, outputs) in users.iter().zip(&outputs) {
+        user.enqueue_scores(&resident.batch(), outputs, None).unwrap();
+    }
+    let logits = Logits::new(View::row(rows.memory(), DType::F32), View::row(ids.memory(), DType::I32)).unwrap();
+    users[1].enqueue_logprobs(&logits, logprob.memory()).unwrap();
+
+    drop((resident, rows, ids));
+    owner.synchronize().unwrap();
+    let expected = Backend::reference().scores(&sample.batch().unwrap());
+    for (user, outputs) in users.iter().zip(&outputs) {
+        assert_same_bits(&user.download_scores(outputs).unwrap(), &expected, "dropped inputs");
+    }
+    approx::assert_abs_diff_eq!(users[1].download::<f32>(logprob.memory()).unwrap()[0], -4f32.ln(), epsilon = 1e-5);
+}
+
+#[test]
+#[ignore = "needs a CUDA driver: run under scripts/with-standin"]
 fn gaps_can_stay_on_the_gpu() {
     let (sample, stream) = (sample(), stream());
     let resident = stream.upload_batch(&sample.batch().unwrap()).unwrap();
@@ -77,7 +101,9 @@ fn outputs_and_launch_shapes_are_checked() {
     let part = |range| results.memory().slice(range);
     assert_eq!(refusal(part(0..168), None), "the output for disagreement has 64 bytes, but needs 72");
     assert_eq!(refusal(part(4..193), None), "the output for disagreement must be aligned to 8 bytes");
-    assert!(refusal(part(0..189), Some(Launch { team: 3, parts: 1 })).starts_with("a team is a power of two"));
+    assert!(
+        refusal(part(0..189), Some(Launch { group: 1, team: Some(3), limit: 1 })).contains("a team is a power of two")
+    );
     // SAFETY: the memory is refused before it is used.
     let elsewhere = unsafe { DeviceMemory::from_raw(1, results.memory().address(), 189) };
     assert_eq!(refusal(elsewhere, None), "an array is on cuda:1, but the stream is on cuda:0");

@@ -109,7 +109,7 @@ fn the_reference_gives_known_values() {
 /// The peak is first or last, and the other logits may be all negative: flat data would hide a lost or padded tail.
 fn vocabularies_around_every_boundary(backends: &[Backend]) {
     let mut rng = Rng::with_seed(1);
-    let around = [4, 8, 64, 1024, 4096, 8192, 16_384].into_iter().flat_map(|size| [size - 1, size, size + 1]);
+    let around = [4, 8, 16, 64, 1024, 4096, 8192, 16_384].into_iter().flat_map(|size| size - 1..=size + 2);
     for (vocab, dtype) in around.chain([1, 2, 50_257]).flat_map(|vocab| DTYPES.map(|dtype| (vocab, dtype))) {
         let last = vocab - 1;
         let rows =

@@ -31,3 +31,4 @@ mod large;
 mod logits;
 mod parity;
 mod planted;
+mod standin;

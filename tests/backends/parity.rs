@@ -17,6 +17,8 @@ on_each_backend!(
     every_half_precision_value,
     sums_past_64_bits,
     batches_of_many_jobs,
+    skewed_lengths,
+    overlapping_spans,
     empty_batches,
     expanded_rows,
 );
@@ -44,12 +46,12 @@ fn lengths_around_every_boundary(backends: &[Backend]) {
 
 fn every_alignment(backends: &[Backend]) {
     let responses = responses(3, [37, 1, 0, 16, 5, 37]);
-    for dtype in [DType::F32, DType::BF16] {
-        let places = || (0..16).step_by(dtype.size()).chain([1]);
-        for (student, teacher) in places().flat_map(|student| places().map(move |teacher| (student, teacher))) {
-            let skips = [student, teacher, (student + teacher) / dtype.size(), 0];
+    for sides in [[DType::F32; 2], [DType::BF16; 2], [DType::F32, DType::BF16]] {
+        let [students, teachers] = sides.map(|dtype| (0..16).step_by(dtype.size()).chain([1]));
+        for (student, teacher) in students.flat_map(|student| teachers.clone().map(move |teacher| (student, teacher))) {
+            let skips = [student, teacher, (student + teacher) / sides[1].size(), 0];
             for layout in [Layout::PadLeft, Layout::Offsets] {
-                check(backends, Arrangement { skips, ..Arrangement::plain(layout, dtype) }, &responses);
+                check(backends, Arrangement { sides, skips, ..Arrangement::plain(layout, sides[0]) }, &responses);
             }
         }
     }
@@ -102,8 +104,9 @@ fn sums_past_64_bits(backends: &[Backend]) {
         let batch = Batch::padded(View::vector(student), View::vector(teacher)).unwrap();
         let expected = Backend::reference().scores(&batch);
         assert_eq!(expected.disagreement, [f64::from(student[0]) - f64::from(teacher[0])]);
-        let one_thread = backends[0].is_cuda().then_some(Backend::Resident(Some(Launch { team: 1, parts: 1 })));
-        for backend in backends.iter().chain(&one_thread) {
+        let one_block = Launch { group: 1, team: Some(1), limit: u32::MAX };
+        let one_block = backends[0].is_cuda().then_some(Backend::Resident(Some(one_block)));
+        for backend in backends.iter().chain(&one_block) {
             assert_same_bits(&backend.scores(&batch), &expected, backend);
         }
     }
@@ -119,6 +122,28 @@ fn batches_of_many_jobs(backends: &[Backend]) {
     }
     let sample = Sample::new(7, (2, 300_001 * scale), DType::BF16, Pattern::Holed, DType::I64);
     assert_parity(backends, &sample.batch().unwrap(), true, "responses larger than a staging buffer");
+}
+
+/// Long responses among short and empty ones: alone, side by side, first and last.
+fn skewed_lengths(backends: &[Backend]) {
+    let mut lengths: Vec<usize> = (0..700).map(|index| index * 7 % 23 * (index % 3)).collect();
+    lengths[300..306].fill(4100);
+    (lengths[0], lengths[127], lengths[128], lengths[699]) = (17_001, 4096, 33_000, 20_003);
+    let mut responses = responses(9, lengths);
+    responses[128][31_000] = [-1.0, f64::NAN, 1.0];
+    responses[128][9000] = [0.5, -1.0, 1.0];
+    for (layout, sides) in [(Layout::Offsets, [DType::F32, DType::BF16]), (Layout::Offsets, [DType::F16; 2])] {
+        check(backends, Arrangement { sides, ..Arrangement::plain(layout, DType::F32) }, &responses);
+    }
+    check(backends, Arrangement::plain(Layout::Lengths, DType::BF16), &responses[120..130]);
+}
+
+/// They cover more tokens than the arrays have, which is more than a GPU's queue is made for.
+fn overlapping_spans(backends: &[Backend]) {
+    let sample = Sample::new(10, (1, 40_000), DType::F32, Pattern::Holed, DType::Bool);
+    let spans: Vec<i32> = (0..12).flat_map(|span| [0, span * 5, 40_000 - span * 1001]).collect();
+    let batch = sample.batch().unwrap().with_spans(View::matrix(&spans, 12, 3).unwrap()).unwrap();
+    assert_parity(backends, &batch, false, "overlapping spans");
 }
 
 fn empty_batches(backends: &[Backend]) {
@@ -139,8 +164,11 @@ fn expanded_rows(backends: &[Backend]) {
 #[test]
 #[ignore = "needs a CUDA driver: run under scripts/with-standin"]
 fn no_launch_shape_changes_a_bit() {
-    let launches = (0..=8).flat_map(|power| [1, 3].map(|parts| Launch { team: 1 << power, parts }));
-    let launches = launches.chain([Launch { team: 4, parts: 70 }]);
+    let teams = (0..=5).map(|power| Some(1 << power)).chain([None]);
+    let shapes = [(1, u32::MAX), (128, u32::MAX), (1, 3000), (3, 700)];
+    let launches = teams.flat_map(|team| shapes.map(|(group, limit)| Launch { group, team, limit }));
+    // Most parts of this one have no step.
+    let launches = launches.chain([Launch { group: 128, team: Some(32), limit: 200 }]);
     let backends: Vec<_> = launches.map(|launch| Backend::Resident(Some(launch))).collect();
     let mut responses = responses(8, [9001, 0, 515, 33, 4096]);
     responses[4][4000] = [0.5, -1.0, 1.0];

@@ -1,11 +1,13 @@
 //! Bugs planted in the kernels make the suite fail on the stand-in driver.
 //!
-//! All of them are compiled into one copy of the sources, each behind `BUG`, which is true only
-//! when STANDIN_BUG names it.
+//! All of them are compiled into one copy of the PTX, each behind `BUG`, which is true only when the
+//! stand-in's `planted_bug` is that bug's number.
 
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
+
+use crate::standin::{exchange, run_alone};
 
 struct Bug {
     name: &'static str,
@@ -16,66 +18,78 @@ struct Bug {
 }
 
 const LENGTHS: &str = "parity::lengths_around_every_boundary::cuda";
+const ALIGNMENTS: &str = "parity::every_alignment::cuda";
+const BOUNDS: &str = "faults::bounds_are_exact::cuda";
 const LAUNCHES: &str = "parity::no_launch_shape_changes_a_bit";
 const VOCABULARIES: &str = "logits::vocabularies_around_every_boundary::cuda";
 
-const BUGS: [Bug; 15] = [
+const BUGS: &[Bug] = &[
     Bug {
         name: "reads past the end",
-        edit: ["if (tail && !readable(end - tail))", "if (!BUG && tail && !readable(end - tail))"],
+        edit: ["tail && !can_load(", "!BUG && tail && !can_load("],
         caught: [LENGTHS, "out-of-bounds read"],
     },
     Bug {
         name: "reads before the start",
-        edit: ["if (lead && !readable(-lead))", "if (!BUG && lead && !readable(-lead))"],
-        caught: ["parity::every_alignment::cuda", "stand-in driver: "],
+        edit: ["lead && !can_load(", "!BUG && lead && !can_load("],
+        caught: [ALIGNMENTS, "stand-in driver: "],
     },
     Bug {
         name: "assumes that the teacher is aligned",
-        edit: ["if (is_aligned(response.teacher", "if (BUG || is_aligned(response.teacher"],
-        caught: ["parity::every_alignment::cuda", "misaligned access"],
+        edit: ["found.teacher, team, false)", "found.teacher, team, BUG)"],
+        caught: [ALIGNMENTS, "misaligned access"],
     },
     Bug {
         name: "writes past the last response",
-        edit: ["lane != 0 || index >= args.responses", "lane != 0 || (!BUG && index >= args.responses)"],
+        edit: ["threadIdx.x < responses;", "threadIdx.x < responses + BUG;"],
         caught: [LENGTHS, "cuda:0 failed while"],
     },
     Bug {
         name: "has no barrier",
-        edit: ["= *this;\n    __syncthreads();", "= *this;\n    if (!BUG) __syncthreads();"],
+        edit: ["end, run);\n  __syncthreads();", "end, run);\n  if (!BUG) __syncthreads();"],
         caught: [LAUNCHES, "shared memory"],
     },
     Bug {
         name: "leaves before a shuffle",
-        edit: ["totals.merge_team(team);", "if (BUG && index >= args.responses) return;\n  totals.merge_team(team);"],
+        edit: [
+            "if (!__any_sync(ALL_LANES, is_last))",
+            "if (BUG && at > own_end) break;\nif (!__any_sync(ALL_LANES, is_last))",
+        ],
         caught: [LENGTHS, "never reaches the warp collective"],
     },
     Bug {
-        name: "leaves a part unwritten",
-        edit: [
-            "args.partials[index * args.parts + blockIdx.y]",
-            "args.partials[index * args.parts + (BUG ? 0 : blockIdx.y)]",
-        ],
+        name: "leaves a part out of the queue",
+        edit: ["index < count && first", "index + BUG < count && first"],
         caught: [LAUNCHES, "read of uninitialised device memory"],
     },
     Bug {
+        name: "writes before the last part has arrived",
+        edit: ["1u) != count - 1", "1u) != (BUG ? 0 : count - 1)"],
+        caught: [LAUNCHES, "differs"],
+    },
+    Bug {
+        name: "drops a group that the queue has no room for",
+        edit: ["return has_room;", "return has_room || BUG;"],
+        caught: ["parity::overlapping_spans::cuda", "FAILED"],
+    },
+    Bug {
         name: "subtracts in f32",
-        edit: ["totals.add(double(s) - double(t));", "totals.add(BUG ? s - t : double(s) - double(t));"],
+        edit: ["added.add(double(s) - double(t));", "added.add(BUG ? s - t : double(s) - double(t));"],
         caught: [LENGTHS, "differs"],
     },
     Bug {
         name: "gives 0 for an invalid gap",
         edit: ["float(gap) : quiet_nan_f32()", "float(gap) : BUG ? 0 : quiet_nan_f32()"],
-        caught: ["faults::bounds_are_exact::cuda", "a byte of the gaps differs"],
+        caught: [BOUNDS, "a byte of the gaps differs"],
     },
     Bug {
         name: "misses a teacher's stand-in",
         edit: ["fabsf(s) + fabsf(t);", "fabsf(s) + (BUG ? 0 : fabsf(t));"],
-        caught: ["faults::bounds_are_exact::cuda", "differs"],
+        caught: [BOUNDS, "differs"],
     },
     Bug {
         name: "adds masked values",
-        edit: ["if (partly_active) {", "if (!BUG && partly_active) {"],
+        edit: ["if (active != ALL_ACTIVE) {", "if (!BUG && active != ALL_ACTIVE) {"],
         caught: [LENGTHS, "differs"],
     },
     Bug {
@@ -90,7 +104,17 @@ const BUGS: [Bug; 15] = [
     },
     Bug {
         name: "pads logits with zeros",
-        edit: ["+ first + w) : MINUS_INFINITY;", "+ first + w) : BUG ? 0 : MINUS_INFINITY;"],
+        edit: ["WORDS] = MINUS_INFINITY;", "WORDS] = BUG ? 0 : MINUS_INFINITY;"],
+        caught: [VOCABULARIES, ", not "],
+    },
+    Bug {
+        name: "reads past a row of logits",
+        edit: ["max((vocab - 2) / COUNT", "max((vocab - (BUG ? 0 : 2)) / COUNT"],
+        caught: [VOCABULARIES, "out-of-bounds read"],
+    },
+    Bug {
+        name: "does not shift a row by half a word",
+        edit: ["SIZE == 4 ? 0 : u32(u64(row))", "SIZE == 4 || BUG ? 0 : u32(u64(row))"],
         caught: [VOCABULARIES, ", not "],
     },
     Bug {
@@ -103,34 +127,54 @@ const BUGS: [Bug; 15] = [
     },
 ];
 
-#[test]
-#[ignore = "needs the repository and g++: run under scripts/with-standin"]
-fn every_planted_bug_is_caught() {
-    let (root, copy) = (Path::new(env!("CARGO_MANIFEST_DIR")), tempfile::tempdir().unwrap());
+const PLANTED: &str = r#"
+__device__ __forceinline__ bool planted(unsigned bug) {
+  unsigned chosen;
+  asm("mov.u32 %0, %%envreg0;" : "=r"(chosen));
+  return chosen == bug;
+}
+"#;
+
+/// Called once the GPU is open, so that the suite has to catch the bug, and not the check of a GPU's first use.
+pub fn switch_on() {
+    if let Ok(number) = env::var("PLANTED_BUG") {
+        exchange("planted_bug", number.parse().unwrap());
+    }
+}
+
+fn compile_with_bugs(folder: &Path) {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut planted = [0; BUGS.len()];
     for entry in fs::read_dir(root.join("kernels")).unwrap().map(Result::unwrap) {
         if entry.path().extension().is_some_and(|kind| kind == "cu" || kind == "cuh") {
             let mut source = fs::read_to_string(entry.path()).unwrap();
-            for (bug, count) in BUGS.iter().zip(&mut planted) {
+            for ((bug, count), number) in BUGS.iter().zip(&mut planted).zip(1..) {
                 *count += source.matches(bug.edit[0]).count();
-                source = source
-                    .replace(bug.edit[0], &bug.edit[1].replace("BUG", &format!("standin::planted({:?})", bug.name)));
+                source = source.replace(bug.edit[0], &bug.edit[1].replace("BUG", &format!("planted({number})")));
             }
-            fs::write(copy.path().join(entry.file_name()), source).unwrap();
+            fs::write(folder.join(entry.file_name()), source).unwrap();
         }
     }
     assert_eq!(planted, [1; BUGS.len()], "each edit must apply once");
+    fs::write(folder.join("planted.cuh"), PLANTED).unwrap();
+    let mut nvcc = Command::new(root.join("scripts/with-toolkit"));
+    nvcc.args(["nvcc", "-ptx", "-std=c++17", "-O3", "-arch=compute_80", "-include", "planted.cuh", "kernels.cu"]);
+    assert!(nvcc.current_dir(folder).status().unwrap().success());
+}
 
-    let run = |bug: &str, test: &str| {
-        let mut command = Command::new(root.join("scripts/with-standin"));
-        command.arg(env::current_exe().unwrap()).args(["--ignored", "--exact", test]);
-        let output = command.env("STANDIN_KERNELS", copy.path()).env("STANDIN_BUG", bug).output().unwrap();
-        (output.status.success(), String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
+#[test]
+#[ignore = "needs the repository and its CUDA toolkit: run under scripts/with-standin"]
+fn every_planted_bug_is_caught() {
+    let folder = tempfile::tempdir().unwrap();
+    compile_with_bugs(folder.path());
+    let run = |number: usize, test: &str| {
+        let ptx = folder.path().join("kernels.ptx");
+        run_alone(test, &[("STANDIN_PTX", ptx.into()), ("PLANTED_BUG", number.to_string().into())])
     };
-    let (passed, printed) = run("none", "faults::bounds_are_exact::cuda");
-    assert!(passed && printed.contains("1 passed"), "with no bug switched on:\n{printed}");
-    for Bug { name, caught: [test, symptom], .. } in BUGS {
-        let (passed, printed) = run(name, test);
+    let (passed, printed) = run(0, BOUNDS);
+    assert!(passed, "with no bug switched on:\n{printed}");
+    for (Bug { name, caught: [test, symptom], .. }, number) in BUGS.iter().zip(1..) {
+        let (passed, printed) = run(number, test);
         assert!(!passed && printed.contains(symptom), "a kernel that {name} was not caught:\n{printed}");
     }
 }

@@ -1,17 +1,10 @@
 // Allocations, and the checks on a kernel's loads and stores.
-//
-// kernels.cpp is compiled with -fsanitize=thread,alignment,bounds, but no sanitizer runtime is
-// linked: the compiler's calls land in the hooks at the end of this file.
 #include <cstring>
 #include <map>
-#include <unordered_map>
 
 #include <sys/mman.h>
 
 #include "standin.h"
-
-// The bounds of this library's image. A kernel's constants are in it, and its `__shared__` variables at its end.
-extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], __bss_start[], _end[];
 
 namespace standin {
 namespace {
@@ -20,43 +13,55 @@ constexpr size_t CAPACITY = 40ull << 30;
 // Larger allocations stay untouched, so that a test can use a few pages of a huge one.
 constexpr size_t POISONED_BYTES = 64 << 20;
 
-// Each maps an address to its size. The written flags follow the bytes, so an overrun meets no other allocation.
-std::map<uint64_t, size_t> allocations[2];
+// The bytes are followed by a flag for each, set once it is written. So an overrun meets no other allocation.
+struct Allocation {
+  size_t size;
+  bool usable = true;
+};
+std::map<uint64_t, Allocation> allocations[2];
 size_t allocated;
 
-struct SharedByte {
-  Moment write, read;
-  bool several_readers = false;
-};
-std::unordered_map<uint64_t, SharedByte> shared;
-
-void check_shared(uint64_t address, bool write) {
-  const Moment moment = now();
-  const auto races = [&](Moment other) { return other.epoch == moment.epoch && other.thread != moment.thread; };
-  SharedByte& byte = shared[address];
-  if (races(byte.write)) fault(LAUNCH_FAILED, "shared-memory race with a write by thread %d", byte.write.thread);
-  const bool read_by_others = races(byte.read) || (byte.read.epoch == moment.epoch && byte.several_readers);
-  if (write) {
-    if (read_by_others) fault(LAUNCH_FAILED, "shared-memory race with a read");
-    byte.write = moment;
-  } else {
-    if (byte.write.thread < 0) fault(LAUNCH_FAILED, "read of uninitialised shared memory");
-    byte.read = moment;
-    byte.several_readers = read_by_others;
-  }
+const Allocation* holder(Space space, uint64_t address, size_t bytes) {
+  const auto after = allocations[int(space)].upper_bound(address);
+  if (after == allocations[int(space)].begin()) return nullptr;
+  const auto& [start, allocation] = *std::prev(after);
+  return address - start < allocation.size && bytes <= allocation.size - (address - start) ? &allocation : nullptr;
 }
 
-void check(const void* pointer, size_t bytes, bool write) {
-  const uint64_t address = uint64_t(pointer);
-  if (is_local(address) || now().thread < 0) return;
-  if (address >= uint64_t(__ehdr_start) && address < uint64_t(_end)) {
-    for (size_t i = 0; i < bytes && address >= uint64_t(__bss_start); i++) check_shared(address + i, write);
-    return;
+struct Access {
+  unsigned thread = 0;
+  uint64_t epoch = 0;
+
+  bool races(Access other) const { return epoch == other.epoch && thread != other.thread; }
+};
+
+struct SharedByte {
+  Access write, read;
+  bool several_readers = false;
+
+  void note(Access access, bool writes) {
+    if (access.races(write)) throw Fault{LAUNCH_FAILED, "a race with a write to shared memory"};
+    const bool read_by_others = access.races(read) || (read.epoch == access.epoch && several_readers);
+    if (writes) {
+      if (read_by_others) throw Fault{LAUNCH_FAILED, "a race with a read of shared memory"};
+      write = access;
+    } else {
+      if (write.epoch < running.blocks_first_epoch) throw Fault{LAUNCH_FAILED, "read of uninitialised shared memory"};
+      read = access;
+      several_readers = read_by_others;
+    }
   }
-  char* written = written_flags(Space::DEVICE, address, bytes);
-  if (!written) fault(ILLEGAL_ADDRESS, "out-of-bounds %s of %zu bytes", write ? "write" : "read", bytes);
-  if (write) memset(written, 1, bytes);
-  if (memchr(written, 0, bytes)) fault(LAUNCH_FAILED, "read of uninitialised device memory");
+};
+
+struct SharedVariable {
+  std::vector<char> bytes;
+  std::vector<SharedByte> history;
+};
+std::vector<SharedVariable> shared;
+
+Fault out_of_bounds(size_t bytes, bool write, const char* memory) {
+  const std::string access = write ? "write" : "read";
+  return {ILLEGAL_ADDRESS, "out-of-bounds " + access + " of " + std::to_string(bytes) + " bytes of " + memory};
 }
 
 }  // namespace
@@ -67,46 +72,52 @@ uint64_t allocate(Space space, size_t bytes) {
   if (memory == MAP_FAILED) return 0;
   if (bytes <= POISONED_BYTES) memset(memory, 0xff, bytes);
   allocated += bytes;
-  allocations[int(space)][uint64_t(memory)] = bytes;
+  allocations[int(space)][uint64_t(memory)] = {bytes};
   return uint64_t(memory);
 }
 
-bool release(Space space, uint64_t address) {
+size_t release(Space space, uint64_t address) {
   const auto allocation = allocations[int(space)].extract(address);
-  if (!allocation) return false;
-  allocated -= allocation.mapped();
-  return munmap(reinterpret_cast<void*>(address), 2 * allocation.mapped()) == 0;
+  if (!allocation) return 0;
+  const size_t size = allocation.mapped().size;
+  allocated -= size;
+  munmap(reinterpret_cast<void*>(address), 2 * size);
+  return size;
 }
 
-char* written_flags(Space space, uint64_t address, size_t bytes) {
-  const auto after = allocations[int(space)].upper_bound(address);
-  if (after == allocations[int(space)].begin()) return nullptr;
-  const auto [start, size] = *std::prev(after);
-  return address + bytes <= start + size ? reinterpret_cast<char*>(address + size) : nullptr;
+void set_usable(uint64_t address, bool usable) { allocations[int(Space::DEVICE)].at(address).usable = usable; }
+
+void forget_contents(uint64_t address) {
+  const size_t size = allocations[int(Space::DEVICE)].at(address).size;
+  memset(reinterpret_cast<char*>(address + size), 0, size);
 }
 
-void forget_shared_memory() { shared.clear(); }
+bool is_pinned(const void* address, size_t bytes) { return holder(Space::PINNED, uint64_t(address), bytes); }
 
-struct SourceLocation {
-  const char* file;
-  unsigned line;
-};
-
-extern "C" {
-#define HOOKS(bytes)                                                        \
-  void __tsan_read##bytes(void* address) { check(address, bytes, false); } \
-  void __tsan_write##bytes(void* address) { check(address, bytes, true); }
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-void __tsan_read_range(void* address, size_t bytes) { check(address, bytes, false); }
-void __tsan_write_range(void* address, size_t bytes) { check(address, bytes, true); }
-void __tsan_init() {}
-
-void __ubsan_handle_type_mismatch_v1(SourceLocation* where, uint64_t) {
-  fault(MISALIGNED_ADDRESS, "misaligned access at %s:%u", where->file, where->line);
+char* device_bytes(uint64_t address, size_t bytes, bool write) {
+  const Allocation* allocation = holder(Space::DEVICE, address, bytes);
+  if (!allocation) throw out_of_bounds(bytes, write, "device memory");
+  if (!allocation->usable) throw Fault{ILLEGAL_ADDRESS, "use of memory before its stream has allocated it"};
+  char* written = reinterpret_cast<char*>(address + allocation->size);
+  if (write) {
+    memset(written, 1, bytes);
+  } else if (memchr(written, 0, bytes)) {
+    throw Fault{LAUNCH_FAILED, "read of uninitialised device memory"};
+  }
+  return reinterpret_cast<char*>(address);
 }
-void __ubsan_handle_out_of_bounds(SourceLocation* where, uint64_t index) {
-  fault(ILLEGAL_ADDRESS, "out-of-bounds index %lu at %s:%u", index, where->file, where->line);
+
+void lay_out_shared(const std::vector<size_t>& sizes) {
+  shared.clear();
+  for (const size_t size : sizes) shared.push_back({std::vector<char>(size), std::vector<SharedByte>(size)});
 }
+
+char* shared_bytes(uint64_t address, size_t bytes, bool write) {
+  const size_t index = address / shared_address(0) - 1, offset = address % shared_address(0);
+  if (index >= shared.size() || offset + bytes > shared[index].bytes.size()) throw out_of_bounds(bytes, write, "shared memory");
+  const Access access{running.first_thread + running.lane, running.epoch};
+  for (size_t byte = 0; byte < bytes; byte++) shared[index].history[offset + byte].note(access, write);
+  return &shared[index].bytes[offset];
 }
 
 }  // namespace standin

@@ -1,15 +1,40 @@
-//! The kernels' argument structs, field for field as in kernels/. Pointers are `u64`.
+//! What the kernels' argument structs are made of. Pointers are `u64`.
 
 use super::DeviceView;
 
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub(super) struct Array {
-    data: u64,
-    bytes: usize,
-    pitch: usize,
-    dtype: u32,
-    size: u32,
+/// Defines the twin of a struct in kernels/, which has the same name and fields, and a test that nvcc lays it out alike.
+macro_rules! kernel_struct {
+    ($(#[$meta:meta])* $vis:vis struct $name:ident { $($field_vis:vis $field:ident: $type:ty),* $(,)? }) => {
+        $(#[$meta])*
+        #[repr(C)]
+        $vis struct $name { $($field_vis $field: $type),* }
+
+        #[cfg(test)]
+        #[test]
+        #[allow(non_snake_case)]
+        #[ignore = "needs the repository and its CUDA toolkit"]
+        fn $name() {
+            let fields = [$($crate::cuda::args::layout::Field {
+                name: stringify!($field),
+                rust_type: stringify!($type),
+                offset: std::mem::offset_of!($name, $field),
+                size: size_of::<$type>(),
+            }),*];
+            $crate::cuda::args::layout::check(stringify!($name), size_of::<$name>(), &fields).unwrap();
+        }
+    };
+}
+pub(crate) use kernel_struct;
+
+kernel_struct! {
+    #[derive(Clone, Copy, Default)]
+    pub(crate) struct Array {
+        data: u64,
+        bytes: usize,
+        pitch: usize,
+        dtype: u32,
+        size: u32,
+    }
 }
 
 impl From<DeviceView<'_>> for Array {
@@ -19,65 +44,75 @@ impl From<DeviceView<'_>> for Array {
     }
 }
 
-#[repr(C)]
-pub(super) struct Mask {
-    array: Array,
-    one: u64,
-    sign: u64,
+kernel_struct! {
+    #[derive(Clone, Copy)]
+    pub(crate) struct Mask {
+        data: u64,
+        bytes: usize,
+        pitch: usize,
+        dtype: u32,
+        size: u32,
+        one: u64,
+        sign: u64,
+    }
 }
 
 /// No mask. The kernels then take `one` for every token's mask value, so it must not be 0.
 impl Default for Mask {
     fn default() -> Self {
-        Self { array: Array::default(), one: 1, sign: 0 }
+        Self { data: 0, bytes: 0, pitch: 0, dtype: 0, size: 0, one: 1, sign: 0 }
     }
 }
 
 impl From<DeviceView<'_>> for Mask {
     fn from(view: DeviceView) -> Self {
+        let Array { data, bytes, pitch, dtype, size } = view.into();
         let (one, sign) = view.dtype.mask_bits();
-        Self { array: view.into(), one, sign }
+        Self { data, bytes, pitch, dtype, size, one, sign }
     }
 }
 
-/// Bytes in the kernels' `Totals`.
-pub(super) const TOTALS_BYTES: usize = 32;
+#[cfg(test)]
+pub(crate) mod layout {
+    use std::process::Command;
 
-#[repr(C)]
-pub(super) struct Score {
-    pub student: Array,
-    pub teacher: Array,
-    pub index: Array,
-    pub mask: Mask,
-    pub rows: usize,
-    pub columns: usize,
-    pub responses: usize,
-    pub layout: u32,
-    pub team_log2: u32,
-    pub outputs: [u64; 4],
-    pub gaps: u64,
-    pub partials: u64,
-    pub parts: u32,
-    pub gap_size: u32,
-}
+    pub struct Field {
+        pub name: &'static str,
+        pub rust_type: &'static str,
+        pub offset: usize,
+        pub size: usize,
+    }
 
-#[repr(C)]
-pub(super) struct Logits {
-    pub logits: u64,
-    pub response_pitch: usize,
-    pub token_pitch: usize,
-    pub ids: Array,
-    pub mask: Mask,
-    pub tokens: usize,
-    pub output: u64,
-    pub inverse_temperature: f64,
-    pub scale: f32,
-    pub vocab: u32,
-}
+    /// Has nvcc compile the kernels' sources with an assertion for each field. The error is what it printed.
+    pub fn check(name: &str, size: usize, fields: &[Field]) -> Result<(), String> {
+        // Entry points become functions that nothing calls, so no code is made for them.
+        let mut source = format!(
+            "#include <type_traits>\n#include <common.cuh>\n#undef KERNEL\n\
+             #define KERNEL(name, threads, blocks, Args) INLINE void name(const Args args)\n\
+             #include <kernels.cu>\nstatic_assert(sizeof({name}) == {size});\n"
+        );
+        for Field { name: field, rust_type, offset, size } in fields {
+            let is_float = matches!(*rust_type, "f32" | "f64");
+            source += &format!(
+                "static_assert(offsetof({name}, {field}) == {offset} && sizeof({name}::{field}) == {size} && \
+                 std::is_floating_point_v<decltype({name}::{field})> == {is_float}, \"{field} differs\");\n"
+            );
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let (input, output) = (folder.path().join("layout.cu"), folder.path().join("layout.ptx"));
+        std::fs::write(&input, source).unwrap();
+        let mut nvcc = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/with-toolkit"));
+        nvcc.args(["nvcc", "-ptx", "-std=c++17", "-arch=compute_80", "-w"]);
+        let ran = nvcc.arg(concat!("-I", env!("CARGO_MANIFEST_DIR"), "/kernels")).arg(input).arg("-o").arg(output);
+        let ran = ran.output().unwrap();
+        if ran.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&ran.stderr).into_owned()) }
+    }
 
-#[repr(C)]
-pub(super) struct Read {
-    pub arrays: [u64; 3],
-    pub ends: [usize; 3],
-    pub sink: u64,
+    #[test]
+    #[ignore = "needs the repository and its CUDA toolkit"]
+    fn a_field_in_the_wrong_place_is_noticed() {
+        let misplaced = Field { name: "pitch", rust_type: "usize", offset: 8, size: 8 };
+        let printed = check("Array", 32, &[misplaced]).unwrap_err();
+        assert!(printed.contains("pitch differs"), "{printed}");
+    }
 }

@@ -1,37 +1,22 @@
 //! A device: its context, its kernels and its memory pool.
 
 use std::ffi::CString;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
+use super::driver::{self, describe};
+use super::pool::Pool;
 use super::staging::Slot;
+use crate::ops::probe;
 use crate::{Error, Result};
 
 /// The driver reads the image in place, and needs it aligned.
 #[repr(C, align(16))]
 struct Aligned<T: ?Sized>(T);
 static IMAGE: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
-
-/// The entry points of kernels/kernels.cu.
-const KERNELS: [&str; 12] = [
-    "score_f32",
-    "score_bf16",
-    "score_f16",
-    "gaps_f32",
-    "gaps_bf16",
-    "gaps_f16",
-    "score_any",
-    "score_finish",
-    "logits_f32",
-    "logits_bf16",
-    "logits_f16",
-    "read_plain",
-];
-
-/// Freed memory that the pool keeps for the next call. Past this it goes back to the trainer.
-const POOL_KEEPS: u64 = 64 << 20;
 
 /// An open GPU. It uses the device's primary context, as PyTorch and candle do, and stays open
 /// for the life of the process.
@@ -40,8 +25,12 @@ pub struct Gpu {
     name: String,
     multiprocessors: usize,
     context: sys::CUcontext,
-    kernels: Vec<sys::CUfunction>,
-    pub(super) pool: sys::CUmemoryPool,
+    module: sys::CUmodule,
+    /// The entry points that have been launched so far.
+    kernels: Mutex<hashbrown::HashMap<String, sys::CUfunction>>,
+    /// Pools are optional: a slice of a virtual GPU has none.
+    pub(super) pool: Option<Pool>,
+    passed_probe: AtomicBool,
     /// Staging buffers that no call is using. Pinning memory takes far longer than a copy.
     pub(super) idle_slots: Mutex<Vec<Slot>>,
 }
@@ -53,21 +42,31 @@ unsafe impl Sync for Gpu {}
 
 impl Gpu {
     /// Opens the GPU with this ordinal, or says why it cannot be used.
+    ///
+    /// The first call scores a small fixed batch, and refuses a GPU that does not give the reference's results.
     pub fn open(ordinal: usize) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(gpu) = open.iter().find(|gpu| gpu.ordinal == ordinal) {
-            return Ok(gpu);
+        let gpu = match open.iter().find(|gpu| gpu.ordinal == ordinal) {
+            Some(&gpu) => gpu,
+            None => {
+                let gpu = &*Box::leak(Box::new(Self::load(ordinal)?));
+                open.push(gpu);
+                gpu
+            }
+        };
+        if !gpu.passed_probe.load(Ordering::Relaxed) {
+            let _relaxed = RelaxedCapture::enter();
+            probe::check_gpu(gpu)?;
+            gpu.passed_probe.store(true, Ordering::Relaxed);
         }
-        let gpu = Box::leak(Box::new(Self::load(ordinal)?));
-        open.push(gpu);
         Ok(gpu)
     }
 
     fn load(ordinal: usize) -> Result<Self> {
         let absent = |why: String| Error::Device(format!("cuda:{ordinal} is not available: {why}"));
         let failed = |error| absent(describe(error));
-        let version = driver_version().ok_or_else(|| absent("no NVIDIA driver (libcuda.so.1) was found".into()))?;
+        let version = driver::version().map_err(absent)?;
         if version < (12, 0) {
             return Err(absent(format!("the driver supports CUDA {}.{}, and 12.0 is needed", version.0, version.1)));
         }
@@ -84,25 +83,23 @@ impl Gpu {
             return Err(absent(format!("{name} is older than compute capability 8.0 (the A100)")));
         }
         let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
-        // SAFETY: `device` came from the driver, the image is a whole fatbin, and the properties
-        // are valid as zeros once their two enums are set.
+        let has_pools = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
+        // SAFETY: `device` came from the driver, and the image is a whole fatbin.
         unsafe {
             let context = result::primary_ctx::retain(device).map_err(failed)?;
             let _current = Current::enter(context).map_err(failed)?;
-            let module = result::module::load_data(IMAGE.0.as_ptr().cast()).map_err(failed)?;
-            let kernel = |name: &&str| result::module::get_function(module, CString::new(*name).unwrap_or_default());
-            let kernels = KERNELS.iter().map(kernel).collect::<Result<_, _>>().map_err(failed)?;
-
-            let mut properties = std::mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
-            let fields = properties.as_mut_ptr();
-            (&raw mut (*fields).allocType).write(sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED);
-            // The location is two ints in every CUDA version, though cudarc's names for them vary.
-            let location = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, device];
-            (&raw mut (*fields).location).cast::<[i32; 2]>().write(location);
-            let pool = result::mem_pool::create(properties.as_ptr()).map_err(failed)?;
-            let (threshold, mut keeps) = (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, POOL_KEEPS);
-            result::mem_pool::set_attribute(pool, threshold, (&raw mut keeps).cast()).map_err(failed)?;
-            Ok(Self { ordinal, name, multiprocessors, context, kernels, pool, idle_slots: Mutex::default() })
+            let _relaxed = RelaxedCapture::enter();
+            Ok(Self {
+                ordinal,
+                name,
+                multiprocessors,
+                context,
+                module: result::module::load_data(IMAGE.0.as_ptr().cast()).map_err(failed)?,
+                kernels: Mutex::default(),
+                pool: has_pools.then(|| Pool::new(device)).transpose().map_err(failed)?,
+                passed_probe: AtomicBool::new(false),
+                idle_slots: Mutex::default(),
+            })
         }
     }
 
@@ -123,11 +120,24 @@ impl Gpu {
 
     /// The newest CUDA version that the driver supports, as major and minor.
     pub fn driver_version(&self) -> (i32, i32) {
-        driver_version().unwrap_or_default()
+        driver::version().unwrap_or_default()
     }
 
-    pub(super) fn kernel(&self, name: &str) -> sys::CUfunction {
-        self.kernels[KERNELS.iter().position(|kernel| *kernel == name).expect("a kernel of the image")]
+    /// Whether memory can be allocated and freed in a stream's order, with no wait.
+    pub(crate) fn has_pool(&self) -> bool {
+        self.pool.is_some()
+    }
+
+    /// An entry point of the image. This GPU's context must be current.
+    pub(super) fn kernel(&self, name: &str) -> Result<sys::CUfunction, DriverError> {
+        let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&kernel) = kernels.get(name) {
+            return Ok(kernel);
+        }
+        // SAFETY: the module is never unloaded.
+        let kernel = unsafe { result::module::get_function(self.module, CString::new(name).unwrap_or_default()) }?;
+        kernels.insert(name.into(), kernel);
+        Ok(kernel)
     }
 
     /// Runs driver calls in this GPU's context. `doing` completes "failed while ...".
@@ -149,20 +159,27 @@ impl std::fmt::Debug for Gpu {
     }
 }
 
-/// `None` if there is no driver, where any cudarc call would panic.
-fn driver_version() -> Option<(i32, i32)> {
-    static DRIVER: OnceLock<Option<libloading::Library>> = OnceLock::new();
-    // SAFETY: loading the driver runs only its own initialisers.
-    let load = |name: &str| unsafe { libloading::Library::new(name) }.ok();
-    DRIVER.get_or_init(|| ["libcuda.so", "libcuda.so.1", "nvcuda.dll"].into_iter().find_map(load)).as_ref()?;
-    let mut version = 0;
-    // SAFETY: the pointer is to a live int.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result().ok()?;
-    Some((version / 1000, version % 1000 / 10))
+/// Lets this thread allocate and wait although a CUDA graph is being captured, as it may be when a GPU is first used.
+/// It holds the thread's own mode, which it puts back when dropped.
+struct RelaxedCapture(sys::CUstreamCaptureMode);
+
+impl RelaxedCapture {
+    fn enter() -> Self {
+        let mut relaxed = Self(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        relaxed.exchange();
+        relaxed
+    }
+
+    fn exchange(&mut self) {
+        // SAFETY: the pointer is to a live mode.
+        let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+    }
 }
 
-fn describe(error: DriverError) -> String {
-    format!("{} ({:?})", error.error_string().unwrap_or_default().to_string_lossy(), error.0)
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        self.exchange();
+    }
 }
 
 /// Makes a context current, and puts the thread's own back when dropped.

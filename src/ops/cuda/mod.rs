@@ -21,21 +21,20 @@
 //! # Ok::<(), frontier_opd::Error>(())
 //! ```
 
-mod args;
+pub(crate) mod args;
+mod driver;
 mod gpu;
-mod logits;
 mod measure;
 mod memory;
-mod score;
-mod staging;
+mod pool;
+pub(crate) mod staging;
 mod stream;
-mod tuning;
 
 pub use gpu::Gpu;
 pub use memory::{Buffer, DeviceBatch, DeviceMemory, DeviceView, Resident};
-pub use score::Outputs;
 pub use stream::Stream;
-pub use tuning::Launch;
+
+pub use super::score::{Launch, Outputs};
 
 /// The SHA-256 of the kernel sources and flags that this build embeds.
 pub const KERNEL_STAMP: &str = env!("FRONTIER_OPD_KERNEL_STAMP");

@@ -66,46 +66,104 @@ impl Stream {
 
     /// Makes later work on this stream wait for what is queued on `other` now. The host does not wait.
     pub fn wait_for(&self, other: &Stream) -> Result<()> {
-        // SAFETY: both streams are live, and the driver keeps a destroyed event until it is reached.
-        other.gpu().call("ordering two streams", || unsafe {
-            let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
-            let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
-            let ordered = result::event::record(event, other.raw())
-                .and_then(|()| result::stream::wait_event(self.raw(), event, flags));
-            ordered.and(result::event::destroy(event))
+        self.wait_until(&other.mark(UNTIMED)?)
+    }
+
+    /// An event at the end of the work queued so far.
+    pub(super) fn mark(&self, flags: sys::CUevent_flags) -> Result<Event> {
+        self.gpu().call("marking a stream", || {
+            let event = Event { gpu: self.gpu(), raw: result::event::create(flags)? as usize };
+            // SAFETY: the event is new, and the stream is live.
+            unsafe { result::event::record(event.raw(), self.raw()) }.map(|()| event)
         })
     }
 
-    /// Refuses memory of another GPU.
-    pub(super) fn check_owns<'a>(&self, memories: impl IntoIterator<Item = DeviceMemory<'a>>) -> Result<()> {
-        let own = self.gpu().ordinal();
-        match memories.into_iter().find(|memory| memory.ordinal != own) {
-            Some(other) => {
-                Err(Error::Device(format!("an array is on cuda:{}, but the stream is on cuda:{own}", other.ordinal)))
-            }
-            None => Ok(()),
-        }
+    /// The event may be another GPU's. The call is made in this one's context, which says whose default stream is meant.
+    pub(super) fn wait_until(&self, event: &Event) -> Result<()> {
+        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+        // SAFETY: the stream and the event are live.
+        self.gpu()
+            .call("ordering two streams", || unsafe { result::stream::wait_event(self.raw(), event.raw(), flags) })
     }
 
-    /// Queues a kernel on `blocks` x `parts` blocks.
+    fn is_capturing(&self) -> Result<bool> {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is live, and the pointer is to a live status.
+        self.gpu()
+            .call("asking about a stream", || unsafe { sys::cuStreamIsCapturing(self.raw(), &mut status) }.result())?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// Runs `queue`, which queues work on this stream that uses these `memories`.
+    ///
+    /// Memory of another GPU is refused. A [`Buffer`](super::Buffer) of another stream is allocated and freed in
+    /// that stream's order, so the work is placed between the two. Whoever launches a captured graph must see to that.
+    pub(super) fn using(&self, memories: &[DeviceMemory], queue: impl FnOnce() -> Result<()>) -> Result<()> {
+        let own = self.gpu().ordinal();
+        if let Some(DeviceMemory { ordinal, .. }) = memories.iter().find(|memory| memory.ordinal != own) {
+            return Err(Error::Device(format!("an array is on cuda:{ordinal}, but the stream is on cuda:{own}")));
+        }
+        let buffers = memories.iter().filter_map(|memory| memory.buffer);
+        let mut foreign = buffers.filter(|buffer| buffer.stream().handle() != self.handle());
+        if foreign.clone().next().is_none() || self.is_capturing()? {
+            return queue();
+        }
+        foreign.clone().try_for_each(|buffer| self.wait_for(buffer.stream()))?;
+        queue()?;
+        foreign.try_for_each(|buffer| buffer.keep_for(self))
+    }
+
+    /// Refuses an output that is not aligned to its type.
+    pub(crate) fn check_output(&self, name: &str, memory: DeviceMemory, size: usize) -> Result<()> {
+        if memory.address.is_multiple_of(size as u64) {
+            return Ok(());
+        }
+        Err(Error::Shape(format!("the output for {name} must be aligned to {size} bytes")))
+    }
+
+    /// Queues a kernel on `blocks` blocks of `threads`.
     ///
     /// # Safety
-    /// `args` must be that kernel's struct, and describe memory of this GPU.
-    pub(super) unsafe fn launch<A>(
+    /// `args` must be that kernel's struct, and lead it only to bytes of `memories`.
+    pub(crate) unsafe fn launch<A>(
         &self,
         kernel: &str,
         blocks: usize,
-        parts: u32,
         threads: u32,
         args: &A,
+        memories: &[DeviceMemory],
     ) -> Result<()> {
         let Ok(blocks) = i32::try_from(blocks) else {
             return Err(Error::Shape(format!("the batch needs {blocks} blocks, which is more than a GPU can launch")));
         };
-        let (function, parameters) = (self.gpu().kernel(kernel), &mut [std::ptr::from_ref(args).cast_mut().cast()]);
+        let (grid, parameters) = ((blocks as u32, 1, 1), &mut [std::ptr::from_ref(args).cast_mut().cast()]);
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
-        self.gpu().call(format_args!("launching {kernel}"), || unsafe {
-            result::launch_kernel(function, (blocks as u32, parts, 1), (threads, 1, 1), 0, self.raw(), parameters)
-        })
+        let launch = || unsafe {
+            result::launch_kernel(self.gpu().kernel(kernel)?, grid, (threads, 1, 1), 0, self.raw(), parameters)
+        };
+        self.using(memories, || self.gpu().call(format_args!("launching {kernel}"), launch))
+    }
+}
+
+/// The flags of an event that only orders work.
+pub(super) const UNTIMED: sys::CUevent_flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
+
+/// A point in a stream's work.
+#[derive(Debug)]
+pub(super) struct Event {
+    gpu: &'static Gpu,
+    raw: usize,
+}
+
+impl Event {
+    pub fn raw(&self) -> sys::CUevent {
+        self.raw as sys::CUevent
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and the driver keeps it for the streams that wait for it.
+        let _ = self.gpu.call("closing an event", || unsafe { result::event::destroy(self.raw()) });
     }
 }

@@ -1,6 +1,7 @@
 //! From logits to the log-probs of chosen tokens, in one pass.
 
 pub(crate) mod cpu;
+pub(crate) mod cuda;
 pub(crate) mod reference;
 pub(crate) mod row;
 mod view;

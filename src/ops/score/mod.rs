@@ -1,11 +1,16 @@
 //! Response scores and per-token gaps of host data: the checks that all backends share, and the dispatch.
 
 pub(crate) mod cpu;
+mod cuda;
 pub(crate) mod jobs;
 mod lanes;
+mod launch;
 pub(crate) mod output;
 pub(crate) mod reference;
+mod staged;
 
+pub use cuda::Outputs;
+pub use launch::Launch;
 pub use output::{Gaps, Scores};
 
 use crate::ops::probe;

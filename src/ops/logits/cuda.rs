@@ -1,14 +1,30 @@
 //! Log-probs from logits on the GPU.
 
-use super::staging::Slot;
-use super::{Buffer, DeviceMemory, Gpu, Stream, args};
+use super::reference;
 use crate::base::batch::{Span, expect_bytes};
-use crate::ops::logits::reference;
+use crate::cuda::args::{Array, Mask, kernel_struct};
+use crate::cuda::staging::Slot;
+use crate::cuda::{Buffer, DeviceMemory, Gpu, Stream};
 use crate::ops::score::changed;
 use crate::{Batch, DType, Error, HostLogits, Logits, OnInvalid, Result, Scores, Side, View};
 
-/// `LOGITS_BLOCK` of kernels/logits.cuh.
-const BLOCK: u32 = 512;
+/// `ROW_BLOCK` of kernels/rows.cuh.
+pub(crate) const ROW_BLOCK: u32 = 256;
+
+kernel_struct! {
+    struct LogitsArgs {
+        logits: u64,
+        response_pitch: usize,
+        token_pitch: usize,
+        ids: Array,
+        mask: Mask,
+        tokens: usize,
+        output: u64,
+        inverse_temperature: f64,
+        scale: f32,
+        vocab: u32,
+    }
+}
 
 impl Stream {
     /// [`token_logprobs`](crate::token_logprobs) of logits on this stream's GPU. The f32 result stays there. Waits.
@@ -40,14 +56,13 @@ impl Stream {
     pub fn enqueue_logprobs(&self, logits: &Logits<DeviceMemory>, output: DeviceMemory) -> Result<()> {
         expect_bytes("log-probs", output.len, logits.positions() * 4)?;
         self.check_output("log-probs", output, 4)?;
-        self.check_owns([logits.memory, logits.ids.memory].into_iter().chain(logits.mask.map(|mask| mask.memory)))?;
         if !logits.memory.address.is_multiple_of(logits.dtype.size() as u64) {
             return Err(Error::Shape(format!("logits on a GPU must be aligned to {} bytes", logits.dtype.size())));
         }
         if logits.positions() == 0 {
             return Ok(());
         }
-        let args = args::Logits {
+        let args = LogitsArgs {
             logits: logits.memory.address,
             response_pitch: logits.pitches[0],
             token_pitch: logits.pitches[1],
@@ -64,8 +79,9 @@ impl Stream {
             DType::F16 => "logits_f16",
             _ => "logits_f32",
         };
+        let memories = [logits.memory, logits.ids.memory, logits.mask.map_or(output, |mask| mask.memory), output];
         // SAFETY: the logits are checked against their memory, the output was checked above, and the kernel checks each id.
-        unsafe { self.launch(kernel, logits.positions(), 1, BLOCK, &args) }
+        unsafe { self.launch(kernel, logits.positions(), ROW_BLOCK, &args, &memories) }
     }
 
     /// Waits for [`enqueue_logprobs`](Self::enqueue_logprobs), and fails as [`token_logprobs`](Self::token_logprobs) would.

@@ -1,9 +1,36 @@
 //! Response scores and per-token gaps of data on the GPU.
 
-use super::{Buffer, DeviceBatch, DeviceMemory, Launch, Stream, args};
+use super::launch::{BLOCK, Launch, Queue};
+use super::{changed, first_refused, reference};
 use crate::base::batch::{Layout, Span, expect_bytes};
-use crate::ops::score::{changed, first_refused, reference};
+use crate::cuda::args::{Array, Mask, kernel_struct};
+use crate::cuda::{Buffer, DeviceBatch, DeviceMemory, Stream};
 use crate::{Batch, DType, Error, OnInvalid, Result, Scores, Status, View};
+
+kernel_struct! {
+    struct ScoreArgs {
+        student: Array,
+        teacher: Array,
+        index: Array,
+        mask: Mask,
+        rows: usize,
+        columns: usize,
+        responses: usize,
+        disagreement: u64,
+        agreement: u64,
+        tokens: u64,
+        status: u64,
+        gaps: u64,
+        queue: u64,
+        layout: u32,
+        gap_size: u32,
+        group: u32,
+        team: u32,
+        limit: u32,
+        queue_bytes: u32,
+        from_queue: u32,
+    }
+}
 
 /// Where on the GPU the results go: one entry a response, as in [`Scores`], each aligned to its type.
 #[derive(Clone, Copy, Debug)]
@@ -71,15 +98,14 @@ impl Stream {
         for (name, memory, size) in results.into_iter().chain(outputs.gaps.map(|gaps| ("gaps", gaps, gap_size))) {
             self.check_output(name, memory, size)?;
         }
-        self.check_owns(batch.arrays().chain(batch.layout.index()).map(|view| view.memory))?;
         let launch = launch.map_or_else(|| Ok(Launch::choose(self.gpu(), batch)), Launch::check)?;
         if responses == 0 {
             return Ok(());
         }
 
-        let split = launch.parts > 1;
-        let partials = self.alloc(if split { responses * launch.parts as usize * args::TOTALS_BYTES } else { 0 })?;
-        let args = args::Score {
+        let queue = launch.queue(self.gpu(), batch);
+        let scratch = self.alloc(queue.as_ref().map_or(0, |queue| queue.bytes))?;
+        let mut args = ScoreArgs {
             student: batch.student.into(),
             teacher: batch.teacher.into(),
             index: batch.layout.index().map(Into::into).unwrap_or_default(),
@@ -87,33 +113,36 @@ impl Stream {
             rows: batch.student.rows,
             columns: batch.student.columns,
             responses,
+            disagreement: outputs.disagreement.address,
+            agreement: outputs.agreement.address,
+            tokens: outputs.tokens.address,
+            status: outputs.status.address,
+            gaps: outputs.gaps.map_or(0, |gaps| gaps.address),
+            queue: scratch.memory().address,
             layout: match batch.layout {
                 Layout::Rows => 0,
                 Layout::Lengths(_) => 1,
                 Layout::Offsets(_) => 2,
                 Layout::Spans(_) => 3,
             },
-            team_log2: launch.team.ilog2(),
-            outputs: results.map(|(_, memory, _)| memory.address),
-            gaps: outputs.gaps.map_or(0, |gaps| gaps.address),
-            partials: partials.memory().address,
-            parts: launch.parts,
             gap_size: gap_size as u32,
+            group: launch.group,
+            team: launch.team.unwrap_or(0),
+            limit: launch.limit_in_steps(),
+            queue_bytes: scratch.memory().len as u32,
+            from_queue: 0,
         };
-        let blocks = responses.div_ceil((launch.block() / launch.team) as usize);
-        // SAFETY: views are checked against their memory, the outputs were checked above, and the
-        // kernel checks every length, offset and span before it follows one.
-        unsafe {
-            self.launch(kernel_for(batch, outputs.gaps.is_some()), blocks, launch.parts, launch.block(), &args)?;
-            if split { self.launch("score_finish", responses.div_ceil(4), 1, 128, &args) } else { Ok(()) }
-        }
-    }
-
-    pub(super) fn check_output(&self, name: &str, memory: DeviceMemory, size: usize) -> Result<()> {
-        if !memory.address.is_multiple_of(size as u64) {
-            return Err(Error::Shape(format!("the output for {name} must be aligned to {size} bytes")));
-        }
-        self.check_owns([memory])
+        let inputs = batch.arrays().chain(batch.layout.index()).map(|view| view.memory);
+        let memories: Vec<_> = inputs.chain(results.map(|(_, memory, _)| memory)).chain(outputs.gaps).collect();
+        // SAFETY: views are checked against their memory, the outputs were checked above, the scratch memory is
+        // this stream's own, and the kernel checks every length, offset and span before it follows one.
+        let run = |blocks, args: &ScoreArgs| unsafe { self.launch(kernel_for(batch), blocks, BLOCK, args, &memories) };
+        let groups = responses.div_ceil(launch.group as usize);
+        let Some(queue) = queue else { return run(groups, &args) };
+        self.enqueue_zeros(scratch.memory().slice(0..Queue::LENGTH_BYTES))?;
+        run(groups, &args)?;
+        args.from_queue = 1;
+        run(queue.blocks, &args)
     }
 
     /// Waits for [`enqueue_scores`](Self::enqueue_scores), and copies its results to the host.
@@ -151,14 +180,15 @@ pub(super) fn statuses(codes: &[u8]) -> Result<&[Status]> {
         .map_err(|_| Error::Device("the GPU returned a status that is not one".into()))
 }
 
-/// The typed kernels need one type on both sides, and every array aligned to its elements.
-fn kernel_for(batch: &DeviceBatch, gaps: bool) -> &'static str {
+/// The typed kernels need every array aligned to its elements.
+fn kernel_for(batch: &DeviceBatch) -> &'static str {
     let aligned = batch.arrays().all(|view| view.memory.address.is_multiple_of(view.dtype.size() as u64));
-    let typed = match (batch.student.dtype, batch.teacher.dtype) {
-        (DType::F32, DType::F32) if aligned => ["score_f32", "gaps_f32"],
-        (DType::BF16, DType::BF16) if aligned => ["score_bf16", "gaps_bf16"],
-        (DType::F16, DType::F16) if aligned => ["score_f16", "gaps_f16"],
-        _ => return "score_any",
-    };
-    typed[usize::from(gaps)]
+    match (batch.student.dtype, batch.teacher.dtype) {
+        (DType::F32, DType::F32) if aligned => "score_f32",
+        (DType::BF16, DType::BF16) if aligned => "score_bf16",
+        (DType::F16, DType::F16) if aligned => "score_f16",
+        (DType::F32, DType::BF16) if aligned => "score_f32_bf16",
+        (DType::BF16, DType::F32) if aligned => "score_bf16_f32",
+        _ => "score_any",
+    }
 }
