@@ -31,15 +31,20 @@ pub mod bench;
 #[cfg(feature = "candle")]
 pub mod candle;
 #[cfg(feature = "files")]
-pub mod check;
+#[path = "check/mod.rs"]
+mod checks;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "files")]
+mod dataset;
 mod diagnostic;
 #[cfg(feature = "files")]
-pub mod io;
+mod formats;
 mod method;
 mod ops;
+#[cfg(feature = "files")]
+mod records;
 #[cfg(feature = "files")]
 pub mod report;
 
@@ -50,6 +55,12 @@ pub use base::id::{Id, TurnId};
 pub use base::simd::SimdLevel;
 pub use base::status::{Side, Status};
 pub use base::view::{HostView, Memory, View};
+#[cfg(feature = "files")]
+pub use base::{
+    advice::{Advice, Setting, Wording},
+    fault::{Cause, Fault},
+    place::Place,
+};
 pub use diagnostic::{Diagnostic, diagnostic};
 pub use method::bridge::{AcceptOptions, Decision, Trial, Verdict, accept_bridge, accept_trials};
 pub use method::frontier::{Candidate, Ineligible, Occurrence, SelectOptions, ineligibility, select_frontier};
@@ -59,6 +70,54 @@ pub use ops::cuda;
 pub use ops::logits::{HostLogits, Logits, MAX_VOCAB, logit_scores, token_logprobs};
 pub use ops::options::{Device, OnInvalid, Options};
 pub use ops::score::{Gaps, Scores, response_scores, score_into, token_gaps};
+
+/// Reads and scores rollouts and trials, from files of any format or from memory. docs/files.md has the formats.
+///
+/// Records are scored as they are read, so memory grows with the responses and not with their tokens.
+/// The path `-` is standard input.
+///
+/// ```
+/// use frontier_opd::io::{Needs, ReadOptions, read_rollouts, select};
+///
+/// let options = ReadOptions { needs: Needs::States, ..ReadOptions::default() };
+/// let rollouts = read_rollouts(&["examples/data/rollouts.jsonl"], &options)?;
+/// let frontier = select(&rollouts, &Default::default())?;
+/// assert_eq!((rollouts.len(), frontier.len()), (275, 32));
+/// # Ok::<(), frontier_opd::Error>(())
+/// ```
+#[cfg(feature = "files")]
+pub mod io {
+    pub use arrow_array;
+
+    pub use crate::base::place::Place;
+    pub use crate::checks::scored::{Keep, Response, TrialRecord, Values};
+    pub use crate::dataset::decide::{accept, select};
+    pub use crate::dataset::destination::Destination;
+    pub use crate::dataset::distributed::{label_block, score_block};
+    pub use crate::dataset::pool::{Pool, write_pool};
+    pub use crate::dataset::{ReadOptions, holds_trials, read_both, read_rollouts, read_trials, scan_rollouts};
+    pub use crate::formats::{
+        Array, AsInput, Cancel, Input, MAX_HEADER_BYTES, MAX_NESTING, MAX_RECORD_BYTES, Progress,
+    };
+    pub use crate::records::{Fields, Labels, Name, Needs};
+}
+
+/// Finds the faults in rollouts that would otherwise be trained on in silence. See docs/check.md.
+///
+/// ```
+/// use frontier_opd::check::{CheckOptions, check};
+///
+/// let (rollouts, trials) = (["examples/data/rollouts.jsonl"], ["examples/data/trials.jsonl"]);
+/// let checked = check(&rollouts, &trials, &CheckOptions::default())?;
+/// assert!(checked.passed);
+/// assert_eq!((checked.responses, checked.trials), (275, 32));
+/// # Ok::<(), frontier_opd::Error>(())
+/// ```
+#[cfg(feature = "files")]
+pub mod check {
+    pub use crate::checks::*;
+    pub use crate::dataset::check::{CheckOptions, check, refuse_suspect};
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]

@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use frontier_opd::{Error, Side};
+use frontier_opd::{Error, Side, Wording};
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyTypeError, PyValueError};
 use pyo3::{PyErr, PyResult, import_exception};
 
@@ -12,7 +12,7 @@ import_exception!(frontier_opd._errors, InvalidResponseError);
 /// The exception for `error`. `side` says whose logits were being read.
 pub fn exception(error: Error, side: Option<Side>) -> PyErr {
     let error = side.into_iter().fold(error, Error::of_side);
-    let message = error.to_string();
+    let message = error.worded(Wording::Python);
     match error {
         Error::Invalid { response, token, side, .. } => {
             InvalidResponseError::new_err((message, response, token, side.to_string()))

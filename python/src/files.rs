@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use frontier_opd::check::{CheckOptions, refuse_suspect};
+use frontier_opd::check::CheckOptions;
 use frontier_opd::io::{self, Fields, Keep, Name, Needs, ReadOptions, Response};
-use frontier_opd::{AcceptOptions, Error, Options, Result, Scores, SelectOptions};
+use frontier_opd::{AcceptOptions, Error, Options, Result, Scores, SelectOptions, Wording};
 use pyo3::prelude::*;
 
 use crate::column::id_object;
@@ -62,14 +62,7 @@ pub fn read_rollouts<'py>(
     reading: Reading,
 ) -> PyResult<Bound<'py, PyAny>> {
     let options = reading.options(needs).or_raise()?;
-    let read = || {
-        let rollouts = io::read_rollouts(&paths, &options)?;
-        if options.needs > Needs::Scores {
-            refuse_suspect(&rollouts, &[], &options)?;
-        }
-        Ok(rollouts)
-    };
-    let rollouts = py.detach(read).or_raise()?;
+    let rollouts = py.detach(|| io::read_rollouts(&paths, &options)).or_raise()?;
     fn each<'a, T>(rollouts: &'a [Response], field: impl Fn(&'a Response) -> T) -> Vec<T> {
         rollouts.iter().map(field).collect()
     }
@@ -99,10 +92,7 @@ pub fn read_rollouts<'py>(
 #[pyfunction]
 pub fn read_trials<'py>(py: Python<'py>, paths: Vec<PathBuf>, reading: Reading) -> PyResult<Vec<Bound<'py, PyAny>>> {
     let options = reading.options("ids").or_raise()?;
-    let read = || {
-        let trials = io::read_trials(&paths, &options)?;
-        refuse_suspect(&[], &trials, &options).map(|()| trials)
-    };
+    let read = || io::read_trials(&paths, &options);
     let agreements = |responses: &[Response]| responses.iter().map(|response| response.agreement).collect::<Vec<_>>();
     let fields = |trial: &io::TrialRecord| {
         let start = (id_object(py, trial.task.id())?, id_object(py, trial.trajectory.id())?, trial.turn);
@@ -128,6 +118,7 @@ pub fn check(
         read: reading.options("states").or_raise()?,
         select: SelectOptions { bridge_horizon: bridge_horizon.unwrap_or(select.bridge_horizon), ..select },
         accept: AcceptOptions { continuation_horizon, bridge_horizon, ..AcceptOptions::default() },
+        wording: Wording::Python,
     };
     let checked = py.detach(|| frontier_opd::check::check(&rollouts, &trials, &options)).or_raise()?;
     Ok((serde_json::json!(checked).to_string(), checked.to_string()))

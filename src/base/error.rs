@@ -99,14 +99,14 @@ pub enum Error {
         cause: String,
     },
 
-    /// Bad data in a file.
-    #[error("{place}: {cause}")]
-    File {
-        /// The file, and the line or row if the fault has one.
-        place: String,
-        /// What is wrong there.
-        cause: String,
-    },
+    /// Bad records, in a file or in memory.
+    #[cfg(feature = "files")]
+    #[error("{0}")]
+    Data(Box<crate::Fault>),
+
+    /// A read that the caller stopped.
+    #[error("the read was cancelled")]
+    Cancelled,
 
     /// A file that the system cannot read or write.
     #[error("{path}: {source}")]

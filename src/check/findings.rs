@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::io::text::counted;
+use crate::base::text::counted;
+use crate::{Advice, Place, Setting, Wording};
 
 /// How many places a finding lists.
 const PLACES: usize = 3;
 
 macro_rules! kinds {
-    ($($fault:literal $variant:ident $name:literal $unit:literal $title:literal $advice:literal,)*) => {
+    ($($fault:literal $variant:ident $name:literal $unit:literal $title:literal $advice:literal $($setting:ident)?,)*) => {
         /// What a [`Finding`] is about.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         #[non_exhaustive]
@@ -21,8 +22,14 @@ macro_rules! kinds {
                 match self { $(Self::$variant => $name),* }
             }
 
-            const fn about(self) -> (bool, &'static str, &'static str, &'static str) {
-                match self { $(Self::$variant => ($fault, $unit, $title, $advice)),* }
+            /// A finding with no places yet. Advice that ends with a setting has no full stop of its own.
+            fn finding(self, wording: Wording) -> Finding {
+                let (fault, unit, title, text, settings) = match self {
+                    $(Self::$variant => ($fault, $unit, $title, $advice, vec![$(Setting::$setting)?])),*
+                };
+                let stop = if settings.is_empty() { "" } else { "." };
+                let advice = Advice { text: text.into(), settings }.worded(wording).unwrap_or_default() + stop;
+                Finding { kind: self, fault, title, count: 0, unit, places: Vec::new(), advice, first: None }
             }
         }
     };
@@ -32,7 +39,7 @@ kinds! {
     true UnreadableFile "unreadable_file" "file" "A file cannot be read to its end"
         "Save or copy it again. Nothing past this place was checked.",
     true UnreadableRecord "unreadable_record" "record" "Records cannot be read"
-        "Mend them, or name your own fields with --field.",
+        "Mend them, or name your own fields with" Fields,
     true NoResponses "no_responses" "batch" "No response has a score"
         "Check that the collector wrote the file, and that the mask is 1 on the response's tokens.",
     true UnequalLengths "unequal_lengths" "response" "Lists of one response differ in length"
@@ -40,7 +47,7 @@ kinds! {
     true BadMask "bad_mask" "response" "A mask holds something other than 0 and 1"
         "Save the mask itself, not weights or labels.",
     true InvalidValue "invalid_value" "response" "Active values are not log-probs"
-        "Mask the tokens that have no log-prob, or leave these responses unscored with --skip-invalid.",
+        "Mask the tokens that have no log-prob, or leave these responses unscored with" SkipInvalid,
     true RepeatedId "repeated_id" "response" "A task, trajectory and turn are repeated"
         "Drop rows that were copied to fill a batch. If ids restart in each batch, make the task's id unique.",
     true ShiftedTeacher "shifted_teacher" "response" "The teacher is shifted by a token"
@@ -56,7 +63,7 @@ kinds! {
     true BadTrial "bad_trial" "trial" "Trials do not fit the rollouts or the options"
         "Pass the rollouts that the trials started from, and the horizons that they were played with.",
     false ScoresOnly "scores_only" "response" "The rollouts can be scored, but lack a field that selection needs"
-        "Add it, or name it with --field. The checks that need it were not run.",
+        "The checks that need it were not run. Add it, or name it with" Fields,
     false PossibleShift "possible_shift" "response" "The teacher may be shifted by a token"
         "There is too little evidence to be sure. Check more responses at once.",
     false ShortZeros "short_zeros" "response" "Short responses are all zeros on a side"
@@ -109,7 +116,10 @@ pub struct Finding {
     /// The first few, each with its place and particulars. They are safe to print.
     pub places: Vec<String>,
     /// What to do.
-    pub advice: &'static str,
+    pub advice: String,
+    /// The first place and its particulars, apart.
+    #[serde(skip)]
+    pub(crate) first: Option<(Place, String)>,
 }
 
 impl fmt::Display for Finding {
@@ -123,39 +133,55 @@ impl fmt::Display for Finding {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Findings(BTreeMap<Kind, Finding>);
+pub(crate) struct Findings {
+    found: BTreeMap<Kind, Finding>,
+    wording: Wording,
+}
 
 impl Findings {
-    /// `place` is called only for the first few of a kind.
-    pub fn add(&mut self, kind: Kind, count: usize, place: impl FnOnce() -> String) {
-        let (fault, unit, title, advice) = kind.about();
-        let finding =
-            self.0.entry(kind).or_insert(Finding { kind, fault, title, count: 0, unit, places: Vec::new(), advice });
+    pub fn new(wording: Wording) -> Self {
+        Self { found: BTreeMap::new(), wording }
+    }
+
+    /// Adds to the count. Returns the finding if it has room for another place.
+    fn tally(&mut self, kind: Kind, count: usize) -> Option<&mut Finding> {
+        let finding = self.found.entry(kind).or_insert_with(|| kind.finding(self.wording));
         finding.count += count;
-        if finding.places.len() < PLACES {
-            finding.places.push(place());
+        (finding.places.len() < PLACES).then_some(finding)
+    }
+
+    /// `particulars` may be empty, and is called only for the first few of a kind.
+    pub fn add(&mut self, kind: Kind, count: usize, place: &Place, particulars: impl FnOnce() -> String) {
+        let Some(finding) = self.tally(kind, count) else { return };
+        let particulars = particulars();
+        finding.places.push(if particulars.is_empty() { place.to_string() } else { format!("{place}: {particulars}") });
+        finding.first.get_or_insert((place.clone(), particulars));
+    }
+
+    /// Likewise, for what is in no one place.
+    pub fn add_general(&mut self, kind: Kind, count: usize, text: impl FnOnce() -> String) {
+        if let Some(finding) = self.tally(kind, count) {
+            finding.places.push(text());
         }
     }
 
     pub fn count(&self, kind: Kind) -> usize {
-        self.0.get(&kind).map_or(0, |finding| finding.count)
+        self.found.get(&kind).map_or(0, |finding| finding.count)
     }
 
     pub fn has_fault(&self) -> bool {
-        self.0.values().any(|finding| finding.fault)
+        self.found.values().any(|finding| finding.fault)
     }
 
     /// Files what was found under another kind.
     pub fn reclassify(&mut self, from: Kind, kind: Kind) {
-        if let Some(found) = self.0.remove(&from) {
-            let (fault, unit, title, advice) = kind.about();
-            self.0.insert(kind, Finding { kind, fault, unit, title, advice, ..found });
+        if let Some(Finding { count, places, first, .. }) = self.found.remove(&from) {
+            self.found.insert(kind, Finding { count, places, first, ..kind.finding(self.wording) });
         }
     }
 
     /// Faults first.
     pub fn into_vec(self) -> Vec<Finding> {
-        self.0.into_values().collect()
+        self.found.into_values().collect()
     }
 }

@@ -1,46 +1,22 @@
-//! Finds the faults in rollout files that would otherwise be trained on in silence. See docs/check.md.
-//!
-//! ```
-//! use frontier_opd::check::{CheckOptions, check};
-//!
-//! let (rollouts, trials) = (["examples/data/rollouts.jsonl"], ["examples/data/trials.jsonl"]);
-//! let checked = check(&rollouts, &trials, &CheckOptions::default())?;
-//! assert!(checked.passed);
-//! assert_eq!((checked.responses, checked.trials), (275, 32));
-//! # Ok::<(), frontier_opd::Error>(())
-//! ```
+//! The evidence and the findings about scored responses. Nothing here reads: `dataset` brings the responses.
 
 mod findings;
+pub(crate) mod scored;
 mod signs;
 mod structure;
 mod suspect;
 
 use std::fmt;
-use std::path::Path;
 
-use findings::Findings;
+pub(crate) use findings::Findings;
 pub use findings::{Finding, Kind};
+pub(crate) use scored::{Keep, Response, TrialRecord, Values};
 pub(crate) use signs::Signs;
 
-use crate::io::place::{Flaw, Problem};
-use crate::io::response::Chunk;
-use crate::io::scan::Scan;
-use crate::io::text::counted;
-use crate::io::{Keep, Needs, ReadOptions, Response, Role, TrialRecord};
-use crate::{AcceptOptions, Error, Result, SelectOptions, Status};
+use crate::base::text::counted;
+use crate::{AcceptOptions, Cause, Fault, Result, SelectOptions, Setting, Status, Wording};
 
-/// Options of [`check`].
-#[derive(Clone, Default)]
-pub struct CheckOptions {
-    /// How to read the files. `needs`, `keep` and `allow_suspect` make no difference.
-    pub read: ReadOptions,
-    /// The horizons that decide which visits are eligible.
-    pub select: SelectOptions,
-    /// The horizons that trials must fit.
-    pub accept: AcceptOptions,
-}
-
-/// What [`check`] found. It prints as the command's text, and serialises as the command's JSON.
+/// What [`check`](crate::check::check) found. It prints as the command's text, and serialises as the command's JSON.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct Checked {
     /// False if there is a fault: the data should not be trained on.
@@ -55,51 +31,58 @@ pub struct Checked {
     pub findings: Vec<Finding>,
 }
 
-impl fmt::Display for Checked {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.findings.iter().try_for_each(|finding| write!(f, "{finding}\n\n"))?;
+impl Checked {
+    /// The last line of the text.
+    pub(crate) fn summary(&self) -> String {
         let faults = self.findings.iter().filter(|finding| finding.fault).count();
+        let (faults, notes) = (counted(faults, "fault"), counted(self.findings.len() - faults, "note"));
         let trials = if self.trials > 0 { format!(" and {}", counted(self.trials, "trial")) } else { String::new() };
-        write!(f, "Checked {}{trials}: ", counted(self.responses, "response"))?;
-        write!(f, "{}, {}.", counted(faults, "fault"), counted(self.findings.len() - faults, "note"))?;
-        f.write_str(if self.passed { "" } else { " Do not train on this data." })
+        let warning = if self.passed { "" } else { " Do not train on this data." };
+        format!("Checked {}{trials}: {faults}, {notes}.{warning}", counted(self.responses, "response"))
     }
 }
 
-/// Reads the files once, and lists each kind of finding with its count, its first places and what to do.
-///
-/// Bad data is a finding. The errors are a file that cannot be opened, a failed device and a bad option.
-pub fn check(rollouts: &[impl AsRef<Path>], trials: &[impl AsRef<Path>], options: &CheckOptions) -> Result<Checked> {
-    let read = ReadOptions { needs: Needs::States, keep: Keep::default(), ..options.read.clone() };
-    let (mut all, mut findings) = (Chunk::default(), Findings::default());
-    gather(rollouts, Role::Rollouts, &read, &mut all, &mut findings)?;
-    gather(trials, Role::Trials, &read, &mut all, &mut findings)?;
-    let Chunk { responses, trials, .. } = all;
+impl fmt::Display for Checked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.findings.iter().try_for_each(|finding| write!(f, "{finding}\n\n"))?;
+        f.write_str(&self.summary())
+    }
+}
 
+/// Adds every other finding to those that reading gave. `is_skipping` says that invalid responses are no fault.
+pub(crate) fn examine(
+    responses: &[Response],
+    trials: &[TrialRecord],
+    mut findings: Findings,
+    is_skipping: bool,
+    select: &SelectOptions,
+    accept: &AcceptOptions,
+) -> Result<Checked> {
     let has_ids = responses.iter().all(|response| response.labels.id().is_some());
-    if findings.count(Kind::MissingLabel) == responses.len() && (has_ids || trials.is_empty()) && alike(&responses) {
+    if findings.count(Kind::MissingLabel) == responses.len() && (has_ids || trials.is_empty()) && alike(responses) {
         findings.reclassify(Kind::MissingLabel, Kind::ScoresOnly);
     }
-    let skipping = read.scoring.on_invalid == crate::OnInvalid::Skip;
     for response in
         responses.iter().chain(trials.iter().flat_map(|trial| trial.bridge.iter().chain(&trial.continuation)))
     {
         let kind = match response.status {
             Status::Empty => Kind::EmptyResponse,
             Status::Ok if response.agreement == 0.0 && !response.signs.zeros[0] => Kind::IdenticalSides,
-            status if status.is_invalid() && skipping => Kind::SkippedInvalid,
+            status if status.is_invalid() && is_skipping => Kind::SkippedInvalid,
             _ => continue,
         };
-        findings.add(kind, 1, || response.place.to_string());
+        findings.add(kind, 1, &response.place, String::new);
     }
-    suspect::find(&responses, &trials, &mut findings);
-    let turns = structure::turns(&responses, &mut findings);
-    structure::mixed_ids(&responses, &trials, &mut findings);
-    structure::eligibility(&turns, &options.select, &mut findings)?;
+    suspect::find(responses, trials, &mut findings);
+    let turns = structure::turns(responses, &mut findings);
+    structure::mixed_ids(responses, trials, &mut findings);
+    structure::eligibility(&turns, select, &mut findings)?;
     structure::sharing(&turns, &mut findings);
-    structure::trials(&turns, &trials, &options.accept, &mut findings)?;
+    structure::trials(&turns, trials, accept, &mut findings)?;
     if !findings.has_fault() && responses.iter().all(|response| response.status != Status::Ok) {
-        findings.add(Kind::NoResponses, 1, || format!("the rollouts have {}", counted(responses.len(), "response")));
+        findings.add_general(Kind::NoResponses, 1, || {
+            format!("the rollouts have {}", counted(responses.len(), "response"))
+        });
     }
     Ok(Checked {
         passed: !findings.has_fault(),
@@ -119,60 +102,23 @@ fn alike(responses: &[Response]) -> bool {
     responses.windows(2).all(|pair| given(&pair[0]) == given(&pair[1]))
 }
 
-fn gather(
-    paths: &[impl AsRef<Path>],
-    role: Role,
-    options: &ReadOptions,
-    all: &mut Chunk,
-    findings: &mut Findings,
-) -> Result<()> {
-    let mut unreadable = Vec::new();
-    let sink = |chunk: Chunk| {
-        for Problem { flaw, place, cause } in chunk.problems {
-            let kind = match flaw {
-                Flaw::Unreadable => Kind::UnreadableRecord,
-                Flaw::UnequalLengths => Kind::UnequalLengths,
-                Flaw::BadMask => Kind::BadMask,
-                Flaw::InvalidValue => Kind::InvalidValue,
-                Flaw::Unlabelled => Kind::MissingLabel,
-            };
-            findings.add(kind, 1, || format!("{place}: {cause}"));
-        }
-        all.responses.extend(chunk.responses);
-        all.trials.extend(chunk.trials);
-        Ok(())
-    };
-    Scan { role, options, every_problem: true }.files(paths, sink, |error| match error {
-        Error::File { .. } => {
-            unreadable.push(error);
-            Ok(())
-        }
-        other => Err(other),
-    })?;
-    unreadable.iter().for_each(|error| findings.add(Kind::UnreadableFile, 1, || error.to_string()));
-    Ok(())
-}
-
-/// Fails on an evident shift, an all-zero side, token ids that differ, or an id that is both `3` and `"3"`,
-/// unless `options.allow_suspect` is set. The responses must have been read with [`Needs::Ids`] or more.
-pub fn refuse_suspect(rollouts: &[Response], trials: &[TrialRecord], options: &ReadOptions) -> Result<()> {
-    if options.allow_suspect {
-        return Ok(());
-    }
-    match suspect_faults(rollouts, trials).into_iter().next() {
-        None => Ok(()),
-        Some(Finding { title, count, unit, places, advice, .. }) => {
-            let (place, particulars) = places[0].rsplit_once(": ").expect("these faults have particulars");
-            let (count, onward) =
-                (counted(count, unit), "`frontier-opd check` lists every finding; --allow-suspect goes on");
-            let cause = format!("{particulars}.\n{title} ({count}). {advice}\n{onward} regardless.");
-            Err(Error::File { place: place.into(), cause })
-        }
-    }
+/// Why the guard refuses these responses, if it does.
+pub(crate) fn refusal(rollouts: &[Response], trials: &[TrialRecord]) -> Option<Box<Fault>> {
+    let Finding { kind, title, count, unit, advice, first, .. } =
+        suspect_faults(rollouts, trials).into_iter().next()?;
+    let (place, particulars) = first.expect("the guard's findings have places");
+    let particulars = format!("{particulars}.\n{title} ({})", counted(count, unit));
+    let fault = place.fault(Cause::Suspect { kind: kind.name(), particulars });
+    Some(
+        fault
+            .advise(advice.trim_end_matches('.'), [])
+            .advise("To list every finding, run", [Setting::Check])
+            .advise("To go on regardless, pass", [Setting::AllowSuspect]),
+    )
 }
 
 pub(crate) fn suspect_faults(rollouts: &[Response], trials: &[TrialRecord]) -> Vec<Finding> {
-    let mut findings = Findings::default();
+    let mut findings = Findings::new(Wording::default());
     suspect::find(rollouts, trials, &mut findings);
     structure::mixed_ids(rollouts, trials, &mut findings);
     findings.into_vec().into_iter().filter(|finding| finding.fault).collect()

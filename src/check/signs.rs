@@ -6,12 +6,11 @@ use crate::{DType, HostBatch, HostView};
 /// The shift test looks at this many tokens of a response, from its first active one.
 const WINDOW: usize = 256;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Signs {
     pub shift: Shift,
     /// Whether every active value of the student, and of the teacher, is exactly 0.
     pub zeros: [bool; 2],
-    pub token_ids_differ: bool,
 }
 
 /// Evidence that the teacher's values belong to the neighbouring tokens. It adds up over responses.
@@ -19,7 +18,7 @@ pub(crate) struct Signs {
 /// Two models find the same tokens hard, so their log-probs rise and fall together. For each three active tokens
 /// in a row, this compares the student's two steps with the teacher's, as they are and moved by one. Steps, unlike
 /// the values, are blind to a teacher that is lower throughout, and to a slow drift.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Shift {
     triples: f32,
     /// The distance between the sides' steps as they are.

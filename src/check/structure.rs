@@ -3,8 +3,9 @@
 use hashbrown::{HashMap, HashSet};
 
 use super::findings::{Findings, Kind};
-use crate::io::text::excerpt;
-use crate::io::{Name, Response, TrialRecord};
+use super::{Response, TrialRecord};
+use crate::base::text::excerpt;
+use crate::records::Name;
 use crate::{AcceptOptions, Error, Id, Ineligible, Occurrence, Result, SelectOptions, TurnId};
 use crate::{accept_bridge, ineligibility};
 
@@ -25,10 +26,10 @@ pub(crate) fn turns<'a>(rollouts: &'a [Response], findings: &mut Findings) -> Tu
             turns.push((id, response));
             continue;
         }
-        findings.add(Kind::RepeatedId, 1, || {
+        findings.add(Kind::RepeatedId, 1, &response.place, || {
             let scores = |response: &Response| (response.disagreement.to_bits(), response.agreement.to_bits());
             let how = if scores(first) == scores(response) { "the same" } else { "other" };
-            format!("{}: {} is also at {}, with {how} scores", response.place, describe(&id), first.place)
+            format!("{} is also at {}, with {how} scores", describe(&id), first.place)
         });
     }
     let mut sorted: Vec<_> = turns.iter().collect();
@@ -36,8 +37,8 @@ pub(crate) fn turns<'a>(rollouts: &'a [Response], findings: &mut Findings) -> Tu
     for pair in sorted.windows(2) {
         let ((before, _), (id, response)) = (pair[0], pair[1]);
         if (before.task, before.trajectory) == (id.task, id.trajectory) && !before.precedes(id) {
-            findings.add(Kind::MissingTurns, 1, || {
-                format!("{}: {} follows turn {}", response.place, describe(id), before.turn)
+            findings.add(Kind::MissingTurns, 1, &response.place, || {
+                format!("{} follows turn {}", describe(id), before.turn)
             });
         }
     }
@@ -68,7 +69,7 @@ pub(crate) fn mixed_ids(rollouts: &[Response], trials: &[TrialRecord], findings:
             (0..3).filter_map(number).find(|&(field, n)| texts.contains(&key(field, names, n)))
         {
             let field = ["task", "trajectory", "state"][field];
-            findings.add(Kind::MixedIds, 1, || format!("{place}: {field} {number} is \"{number}\" elsewhere"));
+            findings.add(Kind::MixedIds, 1, place, || format!("{field} {number} is \"{number}\" elsewhere"));
         }
     }
 }
@@ -85,7 +86,7 @@ pub(crate) fn eligibility(turns: &Turns, options: &SelectOptions, findings: &mut
             Some(Ineligible::Unscored) => Kind::Unscored,
             Some(Ineligible::TooFewTurns) => Kind::TooFewTurns,
         };
-        findings.add(kind, 1, || response.place.to_string());
+        findings.add(kind, 1, &response.place, String::new);
     }
     Ok(())
 }
@@ -119,14 +120,16 @@ pub(crate) fn sharing(turns: &Turns, findings: &mut Findings) {
     match total {
         ..ENOUGH_VISITS => {}
         _ if commonest * 20 >= total * 19 => {
-            findings.add(Kind::StatesAlwaysShared, tasks, || of(commonest, "are to their task's commonest state"));
+            findings
+                .add_general(Kind::StatesAlwaysShared, tasks, || of(commonest, "are to their task's commonest state"));
         }
         _ if shared * 20 <= total => {
-            findings
-                .add(Kind::StatesNeverShared, tasks, || of(shared, "are to a state that another trajectory reaches"));
+            findings.add_general(Kind::StatesNeverShared, tasks, || {
+                of(shared, "are to a state that another trajectory reaches")
+            });
         }
         // Trajectories that start alike still share keys that hold the step number, but only turn for turn.
-        _ if across_turns == 0 => findings.add(Kind::StatesNeverShared, tasks, || {
+        _ if across_turns == 0 => findings.add_general(Kind::StatesNeverShared, tasks, || {
             of(shared, "are to a shared state, but no state occurs at two different turns")
         }),
         _ => {}
@@ -145,8 +148,7 @@ pub(crate) fn trials(
     for trial in trials {
         let start = trial.start();
         if let Some(other) = started.insert(start, &trial.place) {
-            findings
-                .add(Kind::RepeatedTrial, 1, || format!("{}: {} is also at {other}", trial.place, describe(&start)));
+            findings.add(Kind::RepeatedTrial, 1, &trial.place, || format!("{} is also at {other}", describe(&start)));
         }
         let cause = match accept_bridge(&[], &trial.trial(&trial.agreements()), options) {
             _ if !recorded.contains(&start) => format!("its start, {}, is not in the rollouts", describe(&start)),
@@ -154,7 +156,7 @@ pub(crate) fn trials(
             Err(Error::Trial { cause, .. }) => cause,
             Err(other) => return Err(other),
         };
-        findings.add(Kind::BadTrial, 1, || format!("{}: {cause}", trial.place));
+        findings.add(Kind::BadTrial, 1, &trial.place, || cause);
     }
     Ok(())
 }

@@ -6,8 +6,9 @@ use hashbrown::HashMap;
 
 use super::findings::{Findings, Kind};
 use super::signs::Evidence;
-use crate::io::text::{counted, excerpt};
-use crate::io::{Name, Response, TrialRecord};
+use super::{Response, TrialRecord};
+use crate::base::text::{counted, excerpt};
+use crate::records::{Name, TokenIds};
 use crate::{Side, Status};
 
 /// A scored response and its task.
@@ -20,8 +21,8 @@ pub(crate) fn find(rollouts: &[Response], trials: &[TrialRecord], findings: &mut
     };
     let recorded = rollouts.iter().map(|response| (response, response.labels.task.as_ref())).collect();
     for mut members in [recorded, played(|trial| &trial.bridge), played(|trial| &trial.continuation)] {
-        for (response, _) in members.iter().filter(|(response, _)| response.signs.token_ids_differ) {
-            findings.add(Kind::TokenIdsDiffer, 1, || format!("{}: the token ids differ", response.place));
+        for (response, _) in members.iter().filter(|(response, _)| response.token_ids == TokenIds::Differ) {
+            findings.add(Kind::TokenIdsDiffer, 1, &response.place, || "the token ids differ".into());
         }
         members.retain(|(response, _)| response.status == Status::Ok);
         shifts(&members, findings);
@@ -54,27 +55,29 @@ fn shifts(members: &[Member], findings: &mut Findings) {
         let Some(shift) = evidence.verdict().filter(|shift| shift.evident || doubts) else { return };
         let first = &members[*open().next().expect("evidence comes from a member")];
         let kind = if shift.evident { Kind::ShiftedTeacher } else { Kind::PossibleShift };
-        findings.add(kind, open().count(), || {
+        findings.add(kind, open().count(), &first.0.place, || {
             let (way, index) = if shift.late { ("late", "i + 1") } else { ("early", "i - 1") };
             let closer = (100.0 * (1.0 - shift.ratio)).round();
-            let (place, scope) = (&first.0.place, scope(first));
-            format!("{place}{scope}: the teacher is one token {way}; teacher[{index}] follows student[i] {closer}% more closely than teacher[i] does")
+            let scope = scope(first);
+            format!("the teacher is one token {way}{scope}; teacher[{index}] follows student[i] {closer}% more closely than teacher[i] does")
         });
         indices.iter().for_each(|&index| blamed[index] = true);
     };
     let named = |what: &str, name: Option<&Name>| {
-        name.map_or(String::new(), |name| format!(" and the rest of {what} {}", excerpt(&name.id().to_string())))
+        name.map_or(String::new(), |name| {
+            format!(", here and in the rest of {what} {}", excerpt(&name.id().to_string()))
+        })
     };
     let all: Vec<usize> = (0..members.len()).collect();
     let files = group(members, |(response, _)| Some(&*response.place.file));
-    files.iter().for_each(|file| judge(file, &|_| " and the rest of the file".into(), false));
-    judge(&all, &|_| " and the rest of the batch".into(), false);
+    files.iter().for_each(|file| judge(file, &|_| ", here and in the rest of the file".into(), false));
+    judge(&all, &|_| ", here and in the rest of the batch".into(), false);
     group(members, |member| member.1).iter().for_each(|task| judge(task, &|first| named("task", first.1), false));
     for trajectory in group(members, |(response, task)| Some(((*task)?, response.labels.trajectory.as_ref()?))) {
         judge(&trajectory, &|first| named("trajectory", first.0.labels.trajectory.as_ref()), false);
     }
     all.chunks(1).for_each(|response| judge(response, &|_| String::new(), false));
-    judge(&all, &|_| " and the rest of the batch".into(), true);
+    judge(&all, &|_| ", here and in the rest of the batch".into(), true);
 }
 
 /// A model can be sure enough of a few tokens to give exactly 0. It is not sure of many, nor of a whole file,
@@ -88,12 +91,12 @@ fn zeros(members: &[Member], findings: &mut Findings) {
             let evident = throughout.contains(&true)
                 || response.tokens >= 32
                 || (response.tokens >= 8 && response.agreement <= -0.1);
-            findings.add(if evident { Kind::ZeroSide } else { Kind::ShortZeros }, 1, || {
+            findings.add(if evident { Kind::ZeroSide } else { Kind::ShortZeros }, 1, &response.place, || {
                 let side = match response.signs.zeros {
                     [true, true] => "both sides are".into(),
                     [student, _] => format!("the {} is", if student { Side::Student } else { Side::Teacher }),
                 };
-                format!("{}: {side} 0 on {}", response.place, counted(response.tokens, "active token"))
+                format!("{side} 0 on {}", counted(response.tokens, "active token"))
             });
         }
     }

@@ -21,7 +21,8 @@ Examples:
   frontier-opd select rollouts.jsonl --budget 2
   frontier-opd pool rollouts.jsonl trials.jsonl -o pool.jsonl
 
-Files are JSON Lines, JSON arrays, safetensors or npz, plain or under gzip or zstd. `-` is standard input.
+Files are JSON Lines, JSON arrays, Parquet, Arrow, safetensors or npz, plain or under gzip or zstd.
+`-` is standard input.
 Exit status: 0 done, 1 bad data or a failed device, 2 bad usage."
 )]
 pub struct Cli {
@@ -237,7 +238,7 @@ pub struct Guard {
 #[derive(Args)]
 #[command(next_help_heading = "Input")]
 pub struct Input {
-    /// Read a field under another name, as in mask=action_mask or turn=eid.step. mask= says that there is none
+    /// Read a field under another name, as in mask=action_mask, turn=eid.step or student_logp=output.1.logp. mask= says that there is none
     #[arg(long = "field", value_name = "FIELD=NAME", value_parser = renaming)]
     pub fields: Vec<(String, String)>,
     /// JSON Lines with the ids, state and flags of a safetensors or npz file's responses. Give it once a file
@@ -263,7 +264,7 @@ pub struct Output {
     /// By default a table on a terminal, and JSON Lines otherwise
     #[arg(long)]
     pub format: Option<Format>,
-    /// Write here. The file is replaced only on success
+    /// Write here: compressed if the name ends in .gz or .zst, and as Parquet if .parquet. The file is replaced only on success
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
 }

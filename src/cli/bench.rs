@@ -6,10 +6,10 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressIterator, ProgressStyle};
 
 use super::Done;
 use super::args::{Format, Output};
-use super::destination::Destination;
 use super::rows::{Cell, Rows};
+use crate::base::text::{counted, push_json};
 use crate::bench::{self, Case, Measurement, Sweep};
-use crate::io::text::{counted, push_json};
+use crate::io::Destination;
 use crate::{Device, Error, Options, Result};
 
 #[derive(clap::Args)]

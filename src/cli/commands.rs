@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::{BufWriter, Seek, Write};
 
 use super::args::{self, Format};
-use super::destination::Destination;
 use super::rows::{Cell, Rows};
 use super::session::split_files;
 use super::{Done, is_closed_pipe};
-use crate::check::{CheckOptions, refuse_suspect};
-use crate::io::text::{counted, push_json};
+use crate::base::text::{counted, push_json};
+use crate::check::CheckOptions;
+use crate::io::Destination;
 use crate::io::{self, Needs, Pool, ReadOptions, Response, TrialRecord};
 use crate::report::ReportOptions;
-use crate::{Decision, Error, Result, Status, TurnId};
+use crate::{Decision, Error, Result, Status, TurnId, Wording};
 
 /// Responses, counted for a summary.
 #[derive(Default)]
@@ -79,7 +79,6 @@ pub fn select(args: &args::Select) -> Result<Done> {
     let (destination, format) = args.output.open(args.rollouts.iter().chain(&args.input.meta))?;
     let rollouts = io::read_rollouts(&args.rollouts, &options)?;
     options.progress = None;
-    refuse_suspect(&rollouts, &[], &options)?;
     let frontier = io::select(&rollouts, &args.horizons.select(Some(&args.choice)))?;
 
     let names = ["task", "rank", "state", "score", "visits", "trajectories", "row", "trajectory", "turn"];
@@ -126,9 +125,8 @@ pub fn accept(args: &args::Accept) -> Result<Done> {
     options.allow_suspect = args.guard.allow_suspect;
     let (rollouts, trials) = split_files(&args.files, &options.fields, true)?;
     let (destination, format) = args.output.open(args.files.iter().chain(&args.input.meta))?;
-    let (rollouts, trials) = (io::read_rollouts(&rollouts, &options)?, io::read_trials(&trials, &options)?);
+    let (rollouts, trials) = io::read_both(&rollouts, &trials, &options)?;
     options.progress = None;
-    refuse_suspect(&rollouts, &trials, &options)?;
     let decisions = io::accept(&rollouts, &trials, &args.horizons.accept(args.margin.margin))?;
 
     let mut rows = Rows::new(destination, format, ["task", "trajectory", "turn", "accepted", "verdict", "gain"]);
@@ -167,7 +165,7 @@ pub fn pool(args: &args::Accept) -> Result<Done> {
         pool
     } else {
         // Half a pool looks like a whole one to the trainer, so nothing goes out until all is well.
-        let failed = |source| io::source::temporary_error("the pool", source);
+        let failed = |source| crate::formats::temporary_error("the pool", source);
         let mut spool = BufWriter::new(tempfile::spooled_tempfile(16 << 20));
         let pool = write(&mut |line| spool.write_all(line.as_bytes()).map_err(failed))?;
         spool.rewind().map_err(failed)?;
@@ -207,13 +205,17 @@ pub fn check(args: &args::Check) -> Result<Done> {
     let read = args.input.options(&args.files, Needs::States)?;
     let (rollouts, trials) = split_files(&args.files, &read.fields, false)?;
     let (destination, format) = args.output.open(args.files.iter().chain(&args.input.meta))?;
-    let options = CheckOptions { read, select: args.horizons.select(None), accept: args.horizons.accept(0.0) };
+    let options = CheckOptions {
+        read,
+        select: args.horizons.select(None),
+        accept: args.horizons.accept(0.0),
+        wording: Wording::Flags,
+    };
     let checked = crate::check::check(&rollouts, &trials, &options)?;
     drop(options);
-    let text = checked.to_string();
-    let (findings, summary) = text.rsplit_once('\n').unwrap_or(("", &text));
-    print(destination, format, &checked, findings)?;
-    Ok(Done { summary: summary.into(), passed: checked.passed })
+    let findings: Vec<_> = checked.findings.iter().map(|finding| format!("{finding}\n")).collect();
+    print(destination, format, &checked, &findings.join("\n"))?;
+    Ok(Done { summary: checked.summary(), passed: checked.passed })
 }
 
 pub fn report(args: &args::Report) -> Result<Done> {
@@ -223,7 +225,10 @@ pub fn report(args: &args::Report) -> Result<Done> {
     if destination.is_terminal {
         return Err(Error::Argument("the report is an HTML page: name its file, as in -o report.html".into()));
     }
-    let (rollouts, trials) = (io::read_rollouts(&rollouts, &options)?, io::read_trials(&trials, &options)?);
+    destination.expect_text("an HTML page")?;
+    // The page shows what the guard would refuse.
+    options.allow_suspect = true;
+    let (rollouts, trials) = io::read_both(&rollouts, &trials, &options)?;
     options.progress = None;
     let (select, accept) = (args.horizons.select(Some(&args.choice)), args.horizons.accept(args.margin.margin));
     let page = crate::report::report(&rollouts, &trials, &ReportOptions { select, accept, close: args.close })?;

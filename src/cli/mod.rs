@@ -3,7 +3,8 @@
 mod args;
 mod bench;
 mod commands;
-mod destination;
+#[cfg(unix)]
+mod interrupts;
 mod rows;
 mod session;
 
@@ -13,7 +14,7 @@ use std::io::{ErrorKind, Write};
 use args::{Cli, Command};
 use clap::Parser;
 
-use crate::Error;
+use crate::{Error, Wording};
 
 /// A command that ran to its end.
 struct Done {
@@ -45,7 +46,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         }
     };
     #[cfg(unix)]
-    destination::handle_interrupts();
+    interrupts::handle();
     let done = match &cli.command {
         Command::Check(args) => commands::check(args),
         Command::Score(args) => commands::score(args),
@@ -63,7 +64,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         }
         Err(error) if is_closed_pipe(&error) => 0,
         Err(error) => {
-            say(format_args!("error: {error}"));
+            say(format_args!("error: {}", error.worded(Wording::Flags)));
             if matches!(error, Error::Argument(_)) { 2 } else { 1 }
         }
     }
@@ -76,6 +77,6 @@ fn is_closed_pipe(error: &Error) -> bool {
 /// Writes to standard error, which may be closed.
 fn say(message: impl std::fmt::Display) {
     let message = message.to_string();
-    let lines: Vec<_> = message.split('\n').map(crate::io::text::printable).collect();
+    let lines: Vec<_> = message.split('\n').map(crate::base::text::printable).collect();
     let _ = writeln!(std::io::stderr(), "{}", lines.join("\n"));
 }

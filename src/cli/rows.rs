@@ -5,8 +5,8 @@ use std::fmt::Write;
 use unicode_width::UnicodeWidthStr;
 
 use super::args::Format;
-use super::destination::Destination;
-use crate::io::text::{excerpt, push_json};
+use crate::base::text::{excerpt, push_json};
+use crate::io::Destination;
 use crate::{Gaps, Id, Result};
 
 /// A table's columns are as wide as its first rows need, so that the rest can stream.

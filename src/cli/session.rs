@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 use super::args::{Format, Input, Output};
-use super::destination::Destination;
+use crate::io::Destination;
 use crate::io::{Fields, Needs, Progress, ReadOptions, holds_trials};
 use crate::{Error, OnInvalid, Options, Result};
 
@@ -15,6 +15,9 @@ impl Output {
     pub fn open<'a>(&self, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<(Destination, Format)> {
         let destination = Destination::open(self.output.as_deref(), inputs)?;
         let format = self.format.unwrap_or(if destination.is_terminal { Format::Table } else { Format::Jsonl });
+        if format == Format::Table {
+            destination.expect_text("a table for a terminal")?;
+        }
         Ok((destination, format))
     }
 }

@@ -17,8 +17,8 @@ mod task;
 
 use serde_json::json;
 
+use crate::base::text::push_json;
 use crate::check::{Finding, suspect_faults};
-use crate::io::text::push_json;
 use crate::io::{self, Response, TrialRecord};
 use crate::{AcceptOptions, Error, Result, SelectOptions};
 
@@ -64,7 +64,7 @@ pub fn report(rollouts: &[Response], trials: &[TrialRecord], options: &ReportOpt
     let every_state = io::select(rollouts, &SelectOptions { budget: usize::MAX, min_score: None, ..options.select })?;
     let chosen = io::select(rollouts, &options.select)?;
     let decisions = io::accept(rollouts, trials, &options.accept)?;
-    let visits = io::decide::occurrences(rollouts)?;
+    let visits = crate::dataset::decide::occurrences(rollouts)?;
     let reasons = crate::ineligibility(&visits, &options.select)?;
     let batch = task::Batch { rollouts, visits: &visits, reasons: &reasons, trials, decisions: &decisions, options };
     let tasks = batch.tasks(&every_state, &chosen);

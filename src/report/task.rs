@@ -4,7 +4,7 @@ use hashbrown::HashMap;
 use serde_json::{Value, json};
 
 use super::{ReportOptions, rounded};
-use crate::io::text::excerpt;
+use crate::base::text::excerpt;
 use crate::io::{Response, TrialRecord};
 use crate::method::turns::Tasks;
 use crate::{Candidate, Decision, Id, Ineligible, Occurrence};

@@ -103,16 +103,19 @@ fn a_meta_file_describes_the_rows() {
     assert_eq!(folder.run("accept b TRIALS --meta m").ok(), run("accept ROLLOUTS TRIALS").ok());
     assert!(folder.run("pool b TRIALS --meta m").ok().lines().nth(1).unwrap().contains("\"action\":\"go to kitchen\""));
     folder.run("select b").fails(&["b, row 0: no field \"task\"", "--meta"]);
-    folder.run("select b b --meta m").ends(2, &["--meta once for each"]);
-    folder.write("m", lines(&meta[1..])).run("score b --meta m").fails(&["m: it has 274 records, but b has 275"]);
-    folder.write("m", lines(&meta).repeat(2)).run("score b --meta m").fails(&["550 records"]);
+    folder.run("select b b --meta m").ends(2, &["one meta file for each"]);
+    folder
+        .write("m", lines(&meta[1..]))
+        .run("score b --meta m -o out")
+        .fails(&["m: it has 274 records, but b has 275"]);
+    folder.write("m", lines(&meta).repeat(2)).run("score b --meta m -o out").fails(&["550 records"]);
 
     let folder = samples();
     folder
         .write("m", "{\"turn\":0}\n".repeat(4))
         .run("select mask.safetensors --meta m")
-        .fails(&["holds 1, but the --meta file says 0"]);
-    folder.run("score lengths.safetensors --meta clean.jsonl").fails(&["\"mask\" is not read from a --meta file"]);
+        .fails(&["holds 1, but the meta file says 0"]);
+    assert_eq!(folder.run("score lengths.safetensors --meta clean.jsonl").ok(), folder.run("score clean.jsonl").ok());
 }
 
 #[test]
@@ -120,6 +123,43 @@ fn a_long_batch_keeps_its_rows_and_their_meta_together() {
     let ((batch, meta), folder) = (padded(30), Folder::new());
     folder.write("b", batch).write("m", lines(&meta)).write("r", std::fs::read(ROLLOUTS).unwrap().repeat(30));
     assert!(folder.run("score b --meta m").ok() == folder.run("score r").ok());
+}
+
+#[test]
+fn the_pool_gives_each_response_its_part_of_every_array_or_refuses() {
+    let pool = |others: &[(&str, &str, &[usize], &[f64])]| {
+        let id = |name, values: &'static [f64]| (name, "I64", &[2][..], values);
+        let side = |name| (name, "F32", &[3][..], &[-1.0; 3][..]);
+        let ids = [id("task", &[0.0, 0.0]), id("trajectory", &[0.0, 0.0]), id("turn", &[0.0, 1.0])];
+        let tokens = [side("student_logp"), side("teacher_logp"), ("offsets", "I64", &[3], &[0.0, 1.0, 3.0])];
+        Folder::new().write("b", safetensors(&[&ids[..], &tokens, others].concat())).write("t", "").run("pool b t")
+    };
+    let input_ids = ("input_ids", "I64", &[7][..], &[11.0, 12.0, 13.0, 21.0, 22.0, 23.0, 24.0][..]);
+    let top = ("top", "I64", &[3, 2][..], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0][..]);
+    let expected = [
+        json!({"input_ids": [11, 12, 13], "top": [[1, 2]], "step": 9}),
+        json!({"input_ids": [21, 22, 23, 24], "top": [[3, 4], [5, 6]], "step": 9}),
+    ];
+    for split in [("input_offsets", "I64", &[3][..], &[0.0, 3.0, 7.0][..]), ("input_lens", "I64", &[2], &[3.0, 4.0])] {
+        assert_rows(&pool(&[input_ids, split, top, ("step", "I64", &[1], &[9.0])]).rows(), &expected);
+    }
+    pool(&[input_ids]).fails(&["input_ids has the shape [7], but there are 2 responses", "offsets of its own"]);
+}
+
+#[test]
+fn token_ids_in_a_meta_file_are_compared() {
+    let folder = samples();
+    folder.write("m", "{\"student_token_ids\":[1,1,1,1],\"teacher_token_ids\":[1,2,1,1]}\n".repeat(4));
+    folder.run("select mask.safetensors --meta m").fails(&["row 0: the token ids differ"]);
+}
+
+#[test]
+fn one_long_row_of_many_responses_is_not_taken_for_one() {
+    let side = |name| (name, "F32", &[1, 3][..], &[-1.0; 3][..]);
+    let file =
+        safetensors(&[side("student_logp"), side("teacher_logp"), ("cu_seqlens", "I64", &[3], &[0.0, 1.0, 3.0])]);
+    pipe("score -", &file).fails(&["there is cu_seqlens"]);
+    assert_eq!(pipe("score - --field offsets=cu_seqlens", &file).rows().len(), 2);
 }
 
 #[test]
@@ -133,10 +173,10 @@ fn arrays_that_do_not_fit_each_other_are_refused() {
         (flat, ("offsets", "I64", &[0], &[]), "one more for the end"),
         (flat, ("lengths", "I64", &[2], &[1.0, 2.0]), "run from 0 to 3"),
         (flat, ("other", "I64", &[0], &[]), "no offsets or lengths"),
-        (square, ("lengths", "I64", &[2], &[1.0, 3.0]), "row 1: length 3 does not fit a row of 2"),
+        (square, ("lengths", "I64", &[2], &[1.0, 3.0]), "row 1: lengths is 3, but the lists have 2 tokens"),
         (square, ("lengths", "I64", &[1], &[1.0]), "1 entries for 2 rows"),
         (square, ("offsets", "I64", &[2], &[0.0, 4.0]), "has the shape [2, 2]"),
-        (square, ("mask", "U8", square, &[1.0, 1.0, 1.0, 2.0]), "row 1: token 1: mask value 2"),
+        (square, ("mask", "U8", square, &[1.0, 1.0, 1.0, 2.0]), "row 1: token 1: mask value 2 "),
         (square, ("mask", "U8", flat, &[1.0; 4]), "mask has the shape [4]"),
         (square, ("mask", "F8_E4M3", square, &[1.0; 4]), "unsupported type"),
         (square, ("response_mask", "U8", square, &[1.0; 4]), "--field mask=response_mask"),

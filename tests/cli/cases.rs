@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::doors::through_every_door;
 use crate::support::*;
 
 fn cases_hold(device: &str) {
@@ -12,14 +13,15 @@ fn cases_hold(device: &str) {
         println!("{}", case.display());
         let expected: Value = serde_json::from_slice(&std::fs::read(case.join("expected.json")).unwrap()).unwrap();
         let words = |field: &str| expected[field].as_array().unwrap().iter().map(|word| word.as_str().unwrap());
-        let files = ["rollouts.jsonl", "trials.jsonl"].map(|name| case.join(name));
-        let mut command = std::process::Command::new(BINARY);
-        command.args(words("args")).args(files.iter().filter(|file| file.exists())).args(["--device", device]);
-        let ran = Ran::from(command.output().unwrap());
-        match expected["output"].as_array() {
+        let [rollouts, trials] =
+            ["rollouts.jsonl", "trials.jsonl"].map(|name| std::fs::read_to_string(case.join(name)).unwrap_or_default());
+        let command = words("args").chain(["--device", device]).collect::<Vec<_>>().join(" ");
+        let doors = through_every_door(&command, &rollouts, &trials, |ran| match expected["output"].as_array() {
             Some(output) => assert_rows(&ran.rows(), output),
             None => ran.fails(&words("error").collect::<Vec<_>>()),
-        }
+        });
+        // Arrays cannot hold two sides of unequal lengths.
+        assert_eq!(doors, if case.ends_with("unequal-lengths") { 3 } else { 4 });
     }
 }
 

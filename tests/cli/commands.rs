@@ -58,16 +58,25 @@ fn accept_takes_its_options() {
 #[test]
 fn the_pool_is_every_student_response_and_then_the_accepted_bridges() {
     let mut expected = load(ROLLOUTS);
-    expected.iter_mut().for_each(|row| row["source"] = "student".into());
-    for (trial, verdict) in load(TRIALS).iter().zip(load(&in_repository("examples/data/expected-accept.jsonl"))) {
+    for (row, scores) in expected.iter_mut().zip(load(&in_repository("examples/data/expected-score.jsonl"))) {
+        ["disagreement", "agreement"].iter().for_each(|name| row[name] = scores[name].clone());
+        (row["source"], row["status"]) = ("student".into(), "ok".into());
+    }
+    let verdicts = load(&in_repository("examples/data/expected-accept.jsonl"));
+    for (index, (trial, verdict)) in load(TRIALS).iter().zip(verdicts).enumerate() {
         if verdict["accepted"] == true {
             let mut row = trial["bridge"][0].clone();
+            let scores = pipe("score -", row.to_string()).rows().remove(0);
+            ["disagreement", "agreement", "status"].iter().for_each(|name| row[name] = scores[name].clone());
             ["task", "trajectory", "turn"].iter().for_each(|id| row[id] = trial[id].clone());
-            row["source"] = "bridge".into();
+            (row["source"], row["trial"], row["gain"]) = ("bridge".into(), index.into(), verdict["gain"].clone());
             expected.push(row);
         }
     }
-    assert_eq!(run("pool ROLLOUTS TRIALS").rows(), expected);
+    let pool = run("pool ROLLOUTS TRIALS").rows();
+    assert_rows(&pool, &expected);
+    let names = |row: &Value| row.as_object().unwrap().len();
+    assert!(pool.iter().map(names).eq(expected.iter().map(names)));
     assert_eq!(run("pool ROLLOUTS TRIALS --format table").ok().lines().count(), expected.len() + 1);
 }
 
@@ -118,7 +127,7 @@ fn bad_usage_is_status_2() {
         ("score ROLLOUTS --field mask", "FIELD=NAME"),
         ("score ROLLOUTS --field action_mask=mask", "standard name comes first"),
         ("score ROLLOUTS --field mask=a --field mask=b", "both"),
-        ("score ROLLOUTS --meta ROLLOUTS", "--meta once for each"),
+        ("score ROLLOUTS --meta ROLLOUTS", "one meta file for each"),
         ("select ROLLOUTS --budget=-1", "--budget"),
         ("accept ROLLOUTS TRIALS --margin nan", "finite"),
         ("accept ROLLOUTS", "and then the trials"),

@@ -7,9 +7,11 @@ use crate::support::*;
 #[test]
 fn an_output_named_for_another_format_is_refused() {
     let folder = Folder::new();
-    for name in ["out.jsonl.gz", "out.npz"] {
+    for name in ["out.parquet.gz", "out.npz", "out.CSV"] {
         folder.run(&format!("score ROLLOUTS -o {name}")).ends(2, &[name, "plain text"]);
     }
+    folder.run("score ROLLOUTS --format table -o out.parquet").ends(2, &["cannot hold a table"]);
+    folder.run("report ROLLOUTS -o out.parquet").ends(2, &["cannot hold an HTML page"]);
     assert!(folder.names().is_empty());
 }
 
@@ -178,6 +180,30 @@ mod on_linux {
         }
         let (_, closed) = std::io::pipe().unwrap();
         assert_eq!(folder.command("check long").stdout(closed).output().unwrap().status.code(), Some(1));
+    }
+
+    #[test]
+    fn a_file_that_is_rewritten_meanwhile_is_an_error() {
+        const ROWS: usize = 40_000;
+        let json = |value: f64| lines(&[json!({"student_logp": vec![value; 20], "teacher_logp": vec![-9; 20]})]);
+        let arrays = |value: f64, rows: usize| {
+            let (values, shape) = (vec![value; rows * 20], [rows, 20]);
+            safetensors(&[("student_logp", "F32", &shape, &values), ("teacher_logp", "F32", &shape, &values)])
+        };
+        for (old, new) in [
+            (json(-1.0).repeat(ROWS).into_bytes(), json(-2.0).repeat(ROWS).into_bytes()),
+            (arrays(-1.0, ROWS), arrays(-2.0, ROWS)),
+            (arrays(-1.0, ROWS), arrays(-2.0, 1)),
+        ] {
+            let folder = Folder::new();
+            // The command cannot finish until its output is read.
+            let mut child = folder.write("in", old).command("score in").spawn().unwrap();
+            child.stdout.as_mut().unwrap().read_exact(&mut [0; 10]).unwrap();
+            folder.write("in", new);
+            let ran = Ran::from(child.wait_with_output().unwrap());
+            assert!(ran.status == Some(1) && ran.err.contains("in: the file changed"), "{}", ran.err);
+            assert!(!ran.out.contains("\"disagreement\":7"));
+        }
     }
 
     #[test]

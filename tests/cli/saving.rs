@@ -8,6 +8,14 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
     format!("\u{feff}{text}").encode_utf16().flat_map(bytes).collect()
 }
 
+/// A stream's frame declares the whole window, however little follows.
+fn zstd_with_a_long_window(text: &str) -> Vec<u8> {
+    let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+    encoder.window_log(31).unwrap();
+    std::io::Write::write_all(&mut encoder, text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
 /// Applies `change` to every field of every object.
 fn each_field(value: &mut Value, change: &impl Fn(&str, &mut Value)) {
     match value {
@@ -92,6 +100,7 @@ fn forms(rows: &[Value]) -> Vec<(&'static str, Vec<u8>)> {
         ("gzip", gzip(&clean)),
         ("gzip appended to", [gzip(&head), gzip(&tail)].concat()),
         ("zstd", zstd(&clean)),
+        ("zstd --long=31", zstd_with_a_long_window(&clean)),
         ("zstd appended to", [zstd(&head), zstd(&tail)].concat()),
         ("gzip of a UTF-16 array", gzip(utf16(&pretty(&rows.into()), u16::to_le_bytes))),
     ];
@@ -190,7 +199,7 @@ fn what_cannot_be_read_says_why() {
         pipe("score -", text).fails(&["standard input, line 1", message]);
     }
     pipe("score -", b"{\"task\":\"caf\xe9\"}").fails(&["byte 13", "not UTF-8"]);
-    pipe("score -", b"PAR1....").fails(&["Parquet", "pyarrow"]);
+    pipe("score -", b"PAR1....").fails(&["cut short or damaged"]);
 }
 
 #[test]

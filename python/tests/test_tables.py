@@ -1,0 +1,118 @@
+"""Parquet and Arrow files as pandas, polars, pyarrow and `datasets` write them, and our Parquet as they read it."""
+
+import datetime
+import decimal
+
+import pytest
+from support import DATA, read_lines
+from test_files import printed
+
+import frontier_opd as fo
+
+pa = pytest.importorskip("pyarrow")
+pq = pytest.importorskip("pyarrow.parquet")
+ROLLOUTS, TRIALS = DATA / "rollouts.jsonl", DATA / "trials.jsonl"
+
+
+def write_ipc(new, table, path, **options):
+    with new(str(path), table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, max_chunksize=100)
+
+
+def with_pandas(rows):
+    return pytest.importorskip("pandas").DataFrame(rows).astype({"task": "category"})
+
+
+def with_polars(rows):
+    polars = pytest.importorskip("polars")
+    return polars.from_arrow(pa.Table.from_pylist(rows)).with_columns(polars.col("task").cast(polars.Categorical))
+
+
+def with_datasets(rows):
+    return pytest.importorskip("datasets").Dataset.from_list(rows)
+
+
+def save_to_disk(rows, path):
+    with_datasets(rows).save_to_disk(path.with_suffix(".folder"))
+    next(path.with_suffix(".folder").glob("*.arrow")).rename(path)
+
+
+WRITERS = {
+    "pyarrow Parquet": lambda rows, path: pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=100),
+    "pyarrow Parquet, gzip": lambda rows, path: pq.write_table(pa.Table.from_pylist(rows), path, compression="gzip"),
+    "pyarrow file": lambda rows, path: write_ipc(pa.ipc.new_file, pa.Table.from_pylist(rows), path, compression="zstd"),
+    "pyarrow stream": lambda rows, path: write_ipc(pa.ipc.new_stream, pa.Table.from_pylist(rows), path),
+    "pandas Parquet": lambda rows, path: with_pandas(rows).to_parquet(path),
+    "pandas Feather": lambda rows, path: with_pandas(rows).to_feather(path),
+    "polars Parquet": lambda rows, path: with_polars(rows).write_parquet(path),
+    "polars file": lambda rows, path: with_polars(rows).write_ipc(path),
+    "polars stream": lambda rows, path: with_polars(rows).write_ipc_stream(path),
+    "datasets Parquet": lambda rows, path: with_datasets(rows).to_parquet(path),
+    "datasets folder": save_to_disk,
+}
+
+
+def everything(rollouts_path, trials_path):
+    rollouts = fo.read_rollouts(rollouts_path, keep_records=True)
+    lean = fo.read_rollouts(rollouts_path)
+    trials = [
+        (trial.task, trial.turn, list(trial.bridge), list(trial.continuation)) for trial in fo.read_trials(trials_path)
+    ]
+    return rollouts.records, lean.visits, lean.scores.disagreement.tolist(), trials
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_each_writers_file_gives_the_result_of_the_json(writer, tmp_path):
+    paths = tmp_path / "rollouts", tmp_path / "trials"
+    for path, source in zip(paths, (ROLLOUTS, TRIALS), strict=True):
+        WRITERS[writer](read_lines(source), path)
+    assert everything(*paths) == everything(ROLLOUTS, TRIALS)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pa.list_(pa.float16()),
+        pa.large_list(pa.float32()),
+        pa.list_(pa.float64(), 3),
+        pa.list_view(pa.int32()),
+        pa.large_list_view(pa.float32()),
+        pa.fixed_shape_tensor(pa.float32(), [3]),
+    ],
+    ids=str,
+)
+def test_every_kind_of_list_is_read(kind, tmp_path):
+    columns = {
+        "student_logp": pa.array([[-9, -9, -9], [-1, None, -2], [-1, -1, -1]], kind),
+        "teacher_logp": pa.array([[-9, -9, -9], [-2, -2, -4], [-4, -4, -4]], kind),
+        "mask": [None, [True, False, True], None],
+    }
+    write_ipc(pa.ipc.new_file, pa.table(columns).slice(1), tmp_path / "r")
+    assert fo.read_rollouts(tmp_path / "r", needs="scores").scores.disagreement.tolist() == [1.5, 3.0]
+
+
+def test_fields_of_every_type_are_kept(tmp_path):
+    moment = datetime.datetime(2026, 1, 2, 3, 4, 5)
+    kept = {
+        "local": (pa.array([moment]), "2026-01-02T03:04:05"),
+        "utc": (pa.array([moment], pa.timestamp("ms", "UTC")), "2026-01-02T03:04:05Z"),
+        "day": (pa.array([moment.date()]), "2026-01-02"),
+        "took": (pa.array([1500], pa.duration("ms")), "1500 ms"),
+        "price": (pa.array([decimal.Decimal("1.25")]), 1.25),
+        "bytes": (pa.array([b"\xff\x00"]), "0xff00"),
+        "map": (pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8())), {"a": 1}),
+        "json": (pa.array(['{"a": [1, "b"]}'], pa.json_()), {"a": [1, "b"]}),
+        "nothing": (pa.nulls(1), None),
+        "student_logp": (pa.array([[-1.0]]), [-1.0]),
+        "teacher_logp": (pa.array([[-2.0]]), [-2.0]),
+    }
+    pq.write_table(pa.table({name: array for name, (array, _) in kept.items()}), tmp_path / "r")
+    records = fo.read_rollouts(tmp_path / "r", needs="scores", keep_records=True).records
+    assert records == [{name: value for name, (_, value) in kept.items()}]
+
+
+def test_pyarrow_reads_the_pool(tmp_path):
+    printed("pool", ROLLOUTS, TRIALS, "-o", tmp_path / "pool.parquet")
+    rows = pq.read_table(tmp_path / "pool.parquet").to_pylist()
+    given = [{name: value for name, value in row.items() if value is not None} for row in rows]
+    assert given == printed("pool", ROLLOUTS, TRIALS)

@@ -1,0 +1,62 @@
+//! Reading a dataset in blocks on many machines, and bringing the results together for the guard and for selection.
+
+use arrow_array::RecordBatchReader;
+use serde::{Deserialize, Serialize};
+
+use super::scan::Scan;
+use super::{Input, ReadOptions};
+use crate::base::place::At;
+use crate::check::{Response, Signs};
+use crate::records::{Labels, Role, TokenIds};
+use crate::{Error, Place, Result, Status};
+
+/// Scores one block of a larger dataset, which may be empty. Places name responses by their ids.
+///
+/// The guard's evidence is gathered whatever `options.needs` is, but a block is too little to judge: pass the
+/// responses of many to [`refuse_suspect`](crate::check::refuse_suspect).
+pub fn score_block(block: impl RecordBatchReader + Send + 'static, options: &ReadOptions) -> Result<Vec<Response>> {
+    let mut scan = Scan::new(options, Role::Rollouts);
+    (scan.evidence, scan.demands.compare_ids) = (true, true);
+    read_block(Input::arrow("a block", block), scan)
+}
+
+/// Like [`score_block`], but reads only labels. The block needs no log-probs, and the responses have no scores.
+pub fn label_block(block: impl RecordBatchReader + Send + 'static, options: &ReadOptions) -> Result<Vec<Response>> {
+    let mut scan = Scan::new(options, Role::Rollouts);
+    scan.demands.labels_only = true;
+    read_block(Input::arrow("a block", block), scan)
+}
+
+fn read_block(block: Input, scan: Scan) -> Result<Vec<Response>> {
+    let mut responses = Vec::new();
+    Scan { place_by_ids: true, ..scan }.strictly(&[block], |chunk| {
+        responses.extend(chunk.responses);
+        Ok(())
+    })?;
+    Ok(responses)
+}
+
+/// A response on its way between processes. Scores travel as their bits, since JSON has no NaN.
+#[derive(Serialize, Deserialize)]
+struct Shipped(Box<str>, At, Labels, u32, [u64; 2], u8, TokenIds, Signs);
+
+impl Response {
+    /// All but what [`Keep`](super::Keep) adds, for [`Response::from_bytes`] in the same version of this crate.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let Self { place, labels, tokens, disagreement, agreement, status, token_ids, signs, .. } = self.clone();
+        let scores = [disagreement, agreement].map(f64::to_bits);
+        let shipped = Shipped((*place.file).into(), place.at, labels, tokens, scores, status as u8, token_ids, signs);
+        serde_json::to_vec(&shipped).expect("a response has only text for keys")
+    }
+
+    /// The response that [`Response::to_bytes`] was called on.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let foreign = || Error::Argument("these bytes are not a response that this version has scored".into());
+        let Shipped(file, at, labels, tokens, scores, status, token_ids, signs) =
+            serde_json::from_slice(bytes).map_err(|_| foreign())?;
+        let [disagreement, agreement] = scores.map(f64::from_bits);
+        let status: Status = bytemuck::checked::try_cast(status).map_err(|_| foreign())?;
+        let place = Place::new(&file.into(), at);
+        Ok(Self { place, labels, tokens, disagreement, agreement, status, token_ids, signs, kept: None })
+    }
+}

@@ -1,0 +1,116 @@
+//! The one place where reading, scoring and the guard meet. `lib.rs` shows it as `io`.
+
+pub(crate) mod check;
+mod chunk;
+pub(crate) mod decide;
+pub(crate) mod destination;
+pub(crate) mod distributed;
+mod ordered;
+pub(crate) mod pool;
+mod scan;
+
+use std::path::PathBuf;
+
+use scan::Scan;
+pub use scan::holds_trials;
+
+use crate::check::{Keep, Response, TrialRecord};
+use crate::formats::{AsInput, Cancel, Input, Progress};
+use crate::records::{Fields, Needs, Role};
+use crate::{Cause, Options, Place, Result};
+
+/// How to read records.
+#[derive(Clone, Default)]
+pub struct ReadOptions {
+    /// The device, the threads, and what to do about invalid values.
+    pub scoring: Options,
+    /// Which fields must be there. The guard runs unless this is [`Needs::Scores`].
+    pub needs: Needs,
+    /// What to keep besides scores.
+    pub keep: Keep,
+    /// The fields' names.
+    pub fields: Fields,
+    /// For each safetensors or npz file in turn, JSON Lines with a record for each of its responses.
+    pub meta: Vec<PathBuf>,
+    /// Gives the task 0 to records that have none.
+    pub single_task: bool,
+    /// Takes `valid_actions` and `replayable_prefix` as true where they are not given.
+    pub assume_eligible: bool,
+    /// Turns the guard, [`refuse_suspect`](crate::check::refuse_suspect), off.
+    pub allow_suspect: bool,
+    /// Where to report progress.
+    pub progress: Option<Progress>,
+    /// Whom to ask whether to stop. The read then ends with [`Error::Cancelled`](crate::Error::Cancelled).
+    pub cancel: Option<Cancel>,
+}
+
+fn inputs(given: &[impl AsInput]) -> Vec<Input> {
+    given.iter().map(AsInput::to_input).collect()
+}
+
+fn guard(rollouts: &[Response], trials: &[TrialRecord], options: &ReadOptions) -> Result<()> {
+    if options.needs == Needs::Scores { Ok(()) } else { check::refuse_suspect(rollouts, trials, options) }
+}
+
+/// Passes each response of the inputs to `each`, in order, and keeps none. So the guard does not run.
+///
+/// The first bad record is an error. So is a batch with no response at all, which is what a failed export leaves.
+pub fn scan_rollouts(
+    rollouts: &[impl AsInput],
+    options: &ReadOptions,
+    mut each: impl FnMut(Response) -> Result<()> + Send,
+) -> Result<()> {
+    let (inputs, mut is_empty) = (inputs(rollouts), true);
+    Scan::new(options, Role::Rollouts).strictly(&inputs, |chunk| {
+        is_empty &= chunk.responses.is_empty();
+        chunk.responses.into_iter().try_for_each(&mut each)
+    })?;
+    match inputs.first().filter(|_| is_empty) {
+        Some(first) => Err(Place::whole(first.name()).error(Cause::NoResponses { several_inputs: inputs.len() > 1 })),
+        None => Ok(()),
+    }
+}
+
+fn unguarded_trials(given: &[impl AsInput], options: &ReadOptions) -> Result<Vec<TrialRecord>> {
+    let mut trials = Vec::new();
+    Scan::new(options, Role::Trials).strictly(&inputs(given), |chunk| {
+        trials.extend(chunk.trials);
+        Ok(())
+    })?;
+    Ok(trials)
+}
+
+/// Every response of the inputs, as one batch that has passed the guard.
+pub fn read_rollouts(rollouts: &[impl AsInput], options: &ReadOptions) -> Result<Vec<Response>> {
+    Ok(read_both(rollouts, &[] as &[Input], options)?.0)
+}
+
+/// Every trial of the inputs, once their responses have passed the guard.
+pub fn read_trials(trials: &[impl AsInput], options: &ReadOptions) -> Result<Vec<TrialRecord>> {
+    let trials = unguarded_trials(trials, options)?;
+    guard(&[], &trials, options).map(|()| trials)
+}
+
+/// The rollouts and the trials that start from them. The guard sees them together.
+///
+/// ```
+/// use frontier_opd::io::{Needs, ReadOptions, accept, read_both};
+///
+/// let options = ReadOptions { needs: Needs::Ids, ..ReadOptions::default() };
+/// let (rollouts, trials) = read_both(&["examples/data/rollouts.jsonl"], &["examples/data/trials.jsonl"], &options)?;
+/// assert!(accept(&rollouts, &trials, &Default::default())?[0].accepted());
+/// # Ok::<(), frontier_opd::Error>(())
+/// ```
+pub fn read_both(
+    rollouts: &[impl AsInput],
+    trials: &[impl AsInput],
+    options: &ReadOptions,
+) -> Result<(Vec<Response>, Vec<TrialRecord>)> {
+    let mut responses = Vec::new();
+    scan_rollouts(rollouts, options, |response| {
+        responses.push(response);
+        Ok(())
+    })?;
+    let trials = unguarded_trials(trials, options)?;
+    guard(&responses, &trials, options).map(|()| (responses, trials))
+}

@@ -1,0 +1,172 @@
+//! Parquet files, decoded a few pages at a time.
+//!
+//! A column of a row group can only be decoded from its start, and writers often put a whole file in one row group.
+//! So each column has a decoder of its own, and a block visits them in turn: while one thread takes the teacher's
+//! log-probs for its block, another takes the student's for the next.
+
+pub(super) mod write;
+
+use std::io::BufReader;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use arrow_array::RecordBatch;
+use bytes::Bytes;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
+use parquet::basic::Type;
+use parquet::file::reader::{ChunkReader, Length};
+
+use super::arrow::{BLOCK_ROWS, columns, guarded};
+use super::column::{Column, Kind};
+use super::row::{self, Paths};
+use super::storage::{Storage, StorageReader, damaged};
+use super::{Block, Blocks};
+use crate::Result;
+use crate::records::{Field, Role, Rules};
+
+impl Length for Storage {
+    fn len(&self) -> u64 {
+        Storage::len(self)
+    }
+}
+
+impl ChunkReader for Storage {
+    type T = BufReader<StorageReader>;
+
+    /// This reads page headers, which are short.
+    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
+        Ok(BufReader::with_capacity(512, self.part(start, Storage::len(self).saturating_sub(start))?.reader()))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
+        Ok(self.read(start, length)?)
+    }
+}
+
+struct File {
+    name: Arc<str>,
+    storage: Storage,
+    metadata: ArrowReaderMetadata,
+    /// The indices of the top-level columns to decode.
+    needed: Vec<usize>,
+}
+
+pub(super) fn blocks<'a>(
+    name: Arc<str>,
+    storage: Storage,
+    rules: &'a Rules,
+    block_tokens: usize,
+) -> Result<Blocks<'a>> {
+    let metadata =
+        guarded(|| ArrowReaderMetadata::load(&storage, Default::default())).map_err(|error| damaged(&name, error))?;
+    let (needed, groups) = (needed_columns(&metadata, rules), metadata.metadata().num_row_groups());
+    let file = Arc::new(File { name, storage, metadata, needed });
+    let mut next_row = 0usize;
+    Ok(Box::new((0..groups).flat_map(move |group| -> Blocks<'a> {
+        let group = match guarded(|| RowGroup::open(&file, group, block_tokens)) {
+            Ok(group) => Arc::new(group),
+            Err(error) => return Box::new(std::iter::once(Err(damaged(&file.name, error)))),
+        };
+        let first_row = next_row;
+        next_row = next_row.saturating_add(group.rows);
+        Box::new((0..group.rows.div_ceil(group.block_rows)).map(move |number| {
+            let group = group.clone();
+            let block: Block = Box::new(move |visit| {
+                let start = number * group.block_rows;
+                let count = group.block_rows.min(group.rows - start);
+                let table = group.decode(number, count).map_err(|error| damaged(&group.file.name, error))?;
+                row::visit_all(&group.file.name, &table, first_row + start..first_row + start + count, rules, visit);
+                Ok(())
+            });
+            Ok(block)
+        }))
+    })))
+}
+
+/// The columns that the rules may look at. If one that must be there is not, all of them, for the message.
+fn needed_columns(metadata: &ArrowReaderMetadata, rules: &Rules) -> Vec<usize> {
+    let outline = columns(&RecordBatch::new_empty(metadata.schema().clone()));
+    let all = 0..outline.len();
+    let paths = Paths::find(&Column::new(Kind::Struct(outline)), rules);
+    let has = |field: Field| paths.fields[field as usize].is_some();
+    if rules.demands.own_fields || rules.demands.role == Role::Trials || rules.expected().any(|field| !has(field)) {
+        return all.collect();
+    }
+    let has_every_state = is_never_null(metadata, rules.fields.source(Field::State));
+    let fields = Field::ALL.iter().filter(|&&field| !rules.can_skip(field, has, has_every_state));
+    let found = fields.filter_map(|&field| paths.fields[field as usize].as_ref());
+    let roots: Vec<_> = found.chain(paths.lookalikes.iter().map(|(.., path)| path)).map(|path| path[0]).collect();
+    all.filter(|root| roots.contains(root)).collect()
+}
+
+/// Whether the file's statistics show that this column has no null. One of floats could still have NaN.
+fn is_never_null(metadata: &ArrowReaderMetadata, name: &str) -> bool {
+    let leaf = metadata.parquet_schema().columns().iter().position(|leaf| {
+        leaf.path().string() == name && matches!(leaf.physical_type(), Type::BYTE_ARRAY | Type::INT32 | Type::INT64)
+    });
+    let mut groups = metadata.metadata().row_groups().iter();
+    leaf.is_some_and(|leaf| {
+        groups.all(|group| group.column(leaf).statistics().and_then(|s| s.null_count_opt()) == Some(0))
+    })
+}
+
+struct RowGroup {
+    file: Arc<File>,
+    rows: usize,
+    block_rows: usize,
+    /// One for each column that is needed.
+    decoders: Vec<Decoder>,
+}
+
+/// Hands out one column's batches, each to the block of its number.
+struct Decoder {
+    /// The number of the next batch, and its source.
+    next: Mutex<(usize, ParquetRecordBatchReader)>,
+    moved: Condvar,
+}
+
+impl Decoder {
+    fn take(&self, number: usize) -> Result<Option<RecordBatch>, String> {
+        let next = self.next.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut next = self.moved.wait_while(next, |next| next.0 < number).unwrap_or_else(PoisonError::into_inner);
+        let batch = guarded(|| next.1.next().transpose());
+        next.0 += 1;
+        self.moved.notify_all();
+        batch
+    }
+}
+
+impl RowGroup {
+    fn open(file: &Arc<File>, index: usize, block_tokens: usize) -> parquet::errors::Result<Self> {
+        let (group, schema) = (file.metadata.metadata().row_group(index), file.metadata.parquet_schema());
+        let rows = usize::try_from(group.num_rows())?;
+        let is_needed = |&leaf: &usize| file.needed.contains(&schema.get_column_root_idx(leaf));
+        let values = (0..schema.num_columns()).filter(is_needed).map(|leaf| group.column(leaf).num_values()).max();
+        let row_tokens = usize::try_from(values.unwrap_or(0))? / rows.max(1);
+        let block_rows = (block_tokens / row_tokens.max(1)).clamp(1, BLOCK_ROWS);
+        let decoder = |&root: &usize| {
+            let reader =
+                ParquetRecordBatchReaderBuilder::new_with_metadata(file.storage.clone(), file.metadata.clone())
+                    .with_row_groups(vec![index])
+                    .with_projection(ProjectionMask::roots(schema, [root]))
+                    .with_batch_size(block_rows)
+                    .build()?;
+            Ok(Decoder { next: Mutex::new((0, reader)), moved: Condvar::new() })
+        };
+        let decoders = file.needed.iter().map(decoder).collect::<parquet::errors::Result<_>>()?;
+        Ok(Self { file: file.clone(), rows, block_rows, decoders })
+    }
+
+    /// The block of this `number`, which has `count` rows. Every earlier block must have been started.
+    fn decode(&self, number: usize, count: usize) -> Result<Column, String> {
+        // Each decoder is visited even after an error, or the next block would wait for it for ever.
+        let batches: Vec<_> = self.decoders.iter().map(|decoder| decoder.take(number)).collect();
+        let fields = self.file.metadata.schema().fields().iter();
+        let mut table: Vec<_> = fields.map(|field| (field.name().clone(), Column::unread())).collect();
+        for (&root, batch) in self.file.needed.iter().zip(batches) {
+            let decoded = batch?.filter(|batch| batch.num_rows() == count).and_then(|batch| columns(&batch).pop());
+            table[root] = decoded.ok_or("a column has fewer rows than its row group")?;
+        }
+        Ok(Column::new(Kind::Struct(table)))
+    }
+}

@@ -1,0 +1,39 @@
+//! Fields that look like a mask or a length under another name. Ignoring one could score the padding.
+
+use super::Field;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lookalike {
+    Mask,
+    Length,
+}
+
+/// A length whose name has one of these words measures something other than the response's tokens.
+const OTHER_MEASURES: [&str; 19] = [
+    "prompt", "input", "query", "question", "context", "history", "obs", "episode", "traj", "solution", "path", "plan",
+    "text", "char", "word", "max", "min", "mean", "avg",
+];
+
+impl Lookalike {
+    pub fn field(self) -> Field {
+        if self == Self::Mask { Field::Mask } else { Field::Lengths }
+    }
+
+    /// The class of a field with this dotted name, such as `loss_masks` or `response_len`.
+    pub(super) fn of(name: &str) -> Option<Self> {
+        let singular = name.strip_suffix('s').unwrap_or(name).as_bytes();
+        let ends_with = |end: &str| {
+            singular.len().checked_sub(end.len()).is_some_and(|at| singular[at..].eq_ignore_ascii_case(end.as_bytes()))
+        };
+        if ends_with("mask") {
+            return Some(Self::Mask);
+        }
+        if !["len", "length", "num_token", "token_count"].into_iter().any(ends_with) {
+            return None;
+        }
+        let name = name.to_ascii_lowercase();
+        // Nested fields, such as an environment's `info`, hold all kinds of lengths.
+        let is_of_response = !name.contains('.') || name.contains("response") || name.contains("completion");
+        (is_of_response && !OTHER_MEASURES.iter().any(|word| name.contains(word))).then_some(Self::Length)
+    }
+}

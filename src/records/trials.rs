@@ -1,0 +1,66 @@
+//! The rules about a trial: its start, its three flags, and its two lists of responses.
+
+use super::{Field, Judged, Name, Reader, Record, Value};
+use crate::base::place::{Part, Place};
+
+/// A trial, with each of its responses read as an `R`.
+pub(crate) struct Trial<R> {
+    pub task: Name,
+    pub trajectory: Name,
+    pub turn: i64,
+    pub replay_succeeded: bool,
+    pub nonterminal_handoff: bool,
+    pub continuation_complete: bool,
+    pub bridge: Vec<R>,
+    pub continuation: Vec<R>,
+}
+
+fn has(record: &dyn Record, field: Field) -> bool {
+    !matches!(record.value(field), Ok(None))
+}
+
+/// Whether this is a trial, and not a response.
+pub(crate) fn is_trial(record: &dyn Record) -> bool {
+    !has(record, Field::Student) && (has(record, Field::ReplaySucceeded) || has(record, Field::Bridge))
+}
+
+impl Reader<'_> {
+    /// Reads the record as a trial. `read` is given each of its responses, the bridge's first.
+    pub fn trial<R>(&self, mut read: impl FnMut(Reader) -> Judged<R>) -> Judged<Trial<R>> {
+        if has(self.record, Field::Student) && !has(self.record, Field::Bridge) {
+            return Err(self.place.fault("this is a response, where a trial was expected: trials come last"));
+        }
+        let (task, trajectory, turn) = (self.task()?, self.required(Field::Trajectory)?, self.required(Field::Turn)?);
+        let replay_succeeded = self.required(Field::ReplaySucceeded)?;
+        let nonterminal_handoff = self.required(Field::NonterminalHandoff)?;
+        Ok(Trial {
+            task,
+            trajectory,
+            turn,
+            replay_succeeded,
+            nonterminal_handoff,
+            continuation_complete: self.required(Field::ContinuationComplete)?,
+            bridge: self.part(Part::Bridge, replay_succeeded, &mut read)?,
+            continuation: self.part(Part::Continuation, replay_succeeded && nonterminal_handoff, &mut read)?,
+        })
+    }
+
+    /// A part that was never played may be absent.
+    fn part<R>(&self, part: Part, was_played: bool, read: &mut impl FnMut(Reader) -> Judged<R>) -> Judged<Vec<R>> {
+        let field = if part == Part::Bridge { Field::Bridge } else { Field::Continuation };
+        let records = match self.value(field)? {
+            None if was_played => return Err(self.missing(field)),
+            None | Some(Value::Null) => return Ok(Vec::new()),
+            Some(value) => {
+                self.record.records(field).ok_or_else(|| self.wrong(field, "a list of responses", &value))?
+            }
+        };
+        let mut responses = Vec::new();
+        for (record, step) in records.into_iter().zip(0..) {
+            let place = &Place { part: Some((part, step)), ..self.place.clone() };
+            let record = record.map_err(|cause| place.fault(cause))?;
+            responses.push(read(Reader { rules: self.rules, record: &*record, place })?);
+        }
+        Ok(responses)
+    }
+}
