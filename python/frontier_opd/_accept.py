@@ -131,7 +131,7 @@ def accept_bridge(
         [(floats("old_agreement", old_agreement).tolist(), floats("new_agreement", new_agreement).tolist())],
         column("bridge_length", bridge_length),
         _flags(replay_succeeded, nonterminal_handoff, continuation_complete),
-        _limits(continuation_horizon, margin, bridge_horizon),
+        limits(continuation_horizon, margin, bridge_horizon),
     )
     return Decision(Verdict(verdict), gain)
 
@@ -160,7 +160,7 @@ def accept_bridges(
         list(zip(old, new, strict=True)),
         column("bridge_length", bridge_length),
         _flags(replay_succeeded, nonterminal_handoff, continuation_complete),
-        _limits(continuation_horizon, margin, bridge_horizon),
+        limits(continuation_horizon, margin, bridge_horizon),
     )
     return _decisions(decided, old_agreement)
 
@@ -192,7 +192,7 @@ def accept_trials(
         turn_ids(field("task"), field("trajectory"), field("turn")),
         list(zip(_windows("bridge", field("bridge")), _windows("continuation", field("continuation")), strict=True)),
         _flags(field("replay_succeeded"), field("nonterminal_handoff"), field("continuation_complete")),
-        _limits(continuation_horizon, margin, bridge_horizon),
+        limits(continuation_horizon, margin, bridge_horizon),
     )
     return _decisions(decided, agreement)
 
@@ -252,7 +252,8 @@ def _flags(replay: Column, handoff: Column, complete: Column) -> tuple[object, o
     )
 
 
-def _limits(continuation_horizon: int, margin: float, bridge_horizon: int | None) -> tuple[int, float, int | None]:
+def limits(continuation_horizon: int, margin: float, bridge_horizon: int | None) -> tuple[int, float, int | None]:
+    """The options of acceptance, as the native module takes them."""
     longest = None if bridge_horizon is None else count("bridge_horizon", bridge_horizon)
     return count("continuation_horizon", continuation_horizon), margin, longest
 

@@ -1,40 +1,24 @@
-"""Reading and checking the command's files, with the command's own readers."""
+"""Reading and checking rollouts and trials, from files or from memory, with the command's own readers."""
 
 from __future__ import annotations
 
-import io
 import json
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal
 
 from . import _native
 from ._accept import Trial
 from ._arrays import OnInvalid
 from ._columns import Id, count
+from ._inputs import Data, Path, Paths, Reading, inputs
 from ._scores import Scores
-
-Path: TypeAlias = "str | os.PathLike[str]"
-Paths: TypeAlias = "Path | Iterable[Path]"
-"""One file, or several that are read as one batch."""
-
-
-class _Reading(NamedTuple):
-    fields: dict[str, str]
-    meta: list[Path]
-    single_task: bool
-    assume_eligible: bool
-    on_invalid: str
-    allow_suspect: bool = False
-    keep_records: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class Rollouts:
-    """The responses of a file, scored. Each list has one entry a response, None where it was not read."""
+    """The responses of a batch, scored. Each list has one entry a response, None where it was not read."""
 
     scores: Scores
     task: list[Id | None]
@@ -78,7 +62,7 @@ class Finding:
     unit: str
     """What `count` counts, such as "response"."""
     places: list[str]
-    """The first few, each with its file, line and particulars."""
+    """The first few, each with its place and particulars."""
     advice: str
 
 
@@ -102,7 +86,7 @@ class Checked:
 
 
 def read_rollouts(
-    paths: Paths,
+    paths: Data,
     *,
     needs: Literal["scores", "ids", "states"] = "states",
     fields: Mapping[str, str] | None = None,
@@ -113,10 +97,11 @@ def read_rollouts(
     allow_suspect: bool = False,
     keep_records: bool = False,
 ) -> Rollouts:
-    """Reads and scores rollouts in any format that the command reads.
+    """Reads and scores rollouts, from memory or in any format that the command reads.
 
     Args:
-        paths: One file or several.
+        paths: A file; a list of dicts; a dict of columns, or of arrays as in an npz file; a table with an Arrow stream,
+            such as a DataFrame or a `datasets.Dataset`; or a list of files and tables, which are read as one batch.
         needs: What every response must have: log-probs alone ("scores"), also task, trajectory and turn
             ("ids"), or also a state and both flags ("states"). States and flags are read only for the last.
         fields: Your own names, such as `{"mask": "action_mask", "turn": "eid.step"}`. "" says there is none.
@@ -129,19 +114,26 @@ def read_rollouts(
         keep_records: Fills `Rollouts.records`. Without it, memory does not grow with the tokens.
 
     Raises:
-        ValueError: The data is bad. The message names the file and the line.
+        ValueError: The data is bad. The message names the file and the line, or the row.
         OSError: A file cannot be read.
     """
-    reading = _Reading(
-        _fields(fields), _list(meta), single_task, assume_eligible, on_invalid, allow_suspect, keep_records
+    reading = Reading(
+        needs=needs,
+        fields=dict(fields or {}),
+        meta=_listed(meta),
+        single_task=single_task,
+        assume_eligible=assume_eligible,
+        on_invalid=on_invalid,
+        allow_suspect=allow_suspect,
+        keep_records=keep_records,
     )
-    with _errors_in_python_terms():
-        scores, labels, records = _native.read_rollouts(_at_least_one(paths), needs, reading)
-    return Rollouts(Scores(*scores), *labels, _parse(records) if keep_records else None)
+    found = _native.read_rollouts(inputs(paths, "rollouts", reading), reading)
+    scores, records = Scores(*found.pop("scores")), _parsed(found.pop("records"), reading)
+    return Rollouts(scores, records=records, **found)
 
 
 def read_trials(
-    paths: Paths,
+    paths: Data,
     *,
     fields: Mapping[str, str] | None = None,
     single_task: bool = False,
@@ -153,28 +145,21 @@ def read_trials(
 
     `keep_records` fills `Trial.bridge_records`. The other arguments and the errors are those of `read_rollouts`.
     """
-    reading = _Reading(_fields(fields), [], single_task, False, on_invalid, allow_suspect, keep_records)
-    with _errors_in_python_terms():
-        trials = _native.read_trials(_at_least_one(paths), reading)
-    return [
-        Trial(
-            task=task,
-            trajectory=trajectory,
-            turn=turn,
-            bridge=bridge,
-            continuation=continuation,
-            replay_succeeded=replayed,
-            nonterminal_handoff=handed_off,
-            continuation_complete=complete,
-            bridge_records=_parse(records) if keep_records else None,
-        )
-        for (task, trajectory, turn), (replayed, handed_off, complete), bridge, continuation, records in trials
-    ]
+    reading = Reading(
+        needs="ids",
+        fields=dict(fields or {}),
+        single_task=single_task,
+        on_invalid=on_invalid,
+        allow_suspect=allow_suspect,
+        keep_records=keep_records,
+    )
+    found = _native.read_trials(inputs(paths, "trials", reading), reading)
+    return [Trial(bridge_records=_parsed(trial.pop("bridge_records"), reading), **trial) for trial in found]
 
 
 def check(
-    rollouts: Paths,
-    trials: Paths = (),
+    rollouts: Data,
+    trials: Data = (),
     *,
     fields: Mapping[str, str] | None = None,
     meta: Paths = (),
@@ -184,73 +169,30 @@ def check(
     continuation_horizon: int = 3,
     bridge_horizon: int | None = None,
 ) -> Checked:
-    """`frontier-opd check`: reads the files once, and lists each kind of finding with its first places.
+    """`frontier-opd check`: reads the data once, and lists each kind of finding with its first places.
 
     Bad data is a finding, not an exception. `on_invalid="skip"` makes invalid values a note. The horizons
     decide which visits are eligible and which trials fit; the other arguments are those of `read_rollouts`.
     """
-    reading = _Reading(_fields(fields), _list(meta), single_task, assume_eligible, on_invalid)
+    reading = Reading(
+        fields=dict(fields or {}),
+        meta=_listed(meta),
+        single_task=single_task,
+        assume_eligible=assume_eligible,
+        on_invalid=on_invalid,
+    )
     longest = None if bridge_horizon is None else count("bridge_horizon", bridge_horizon)
     horizon = count("continuation_horizon", continuation_horizon)
-    with _errors_in_python_terms():
-        report, text = _native.check(_at_least_one(rollouts), _list(trials), reading, horizon, longest)
+    given = inputs(rollouts, "rollouts", reading), inputs(trials, "trials", reading)
+    report, text = _native.check(*given, reading, horizon, longest)
     found = json.loads(report)
-    for finding in found["findings"]:
-        finding.update(
-            advice=_in_python_terms(finding["advice"]), places=list(map(_in_python_terms, finding["places"]))
-        )
     found["findings"] = [Finding(**finding) for finding in found["findings"]]
-    return Checked(**found, text=_in_python_terms(text))
+    return Checked(**found, text=text)
 
 
-def _list(paths: Paths) -> list[Path]:
-    # An open file iterates too, and its lines would be taken for names.
-    listed: list[Any] = [paths] if isinstance(paths, (str, bytes, os.PathLike, io.IOBase)) else list(paths)
-    for path in listed:
-        if not isinstance(path, (str, os.PathLike)):
-            raise TypeError(f"expected a file's path, not {type(path).__name__}; save_records writes dicts to a file")
-    return listed
+def _listed(paths: Paths) -> list[Path]:
+    return [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
 
 
-def _fields(fields: Mapping[str, str] | None) -> dict[str, str]:
-    for name, source in (fields or {}).items():
-        if not isinstance(source, str):
-            raise TypeError(f'fields[{name!r}] must be a name, or "" for none, not {source!r}')
-    return dict(fields or {})
-
-
-def _at_least_one(paths: Paths) -> list[Path]:
-    if not (listed := _list(paths)):
-        raise ValueError("no file was given")
-    return listed
-
-
-def _parse(records: list[str]) -> list[dict[str, Any]]:
-    return list(map(json.loads, records))
-
-
-_OPTIONS = (
-    (r"--field '(\w+)=([^']*)'", r'fields={"\1": "\2"}'),
-    (r"--field (\w+)=((?:[\w./-]*\w)?)", r'fields={"\1": "\2"}'),
-    (r"--(field|meta FILE|meta)\b", lambda flag: "fields=" if flag[1] == "field" else "meta="),
-    (r"--skip-invalid", 'on_invalid="skip"'),
-    (r"--(single|assume|allow)-(task|eligible|suspect)", r"\1_\2=True"),
-)
-
-
-def _in_python_terms(message: str) -> str:
-    """Turns the command's options, which messages suggest, into this module's arguments."""
-    for option, argument in _OPTIONS:
-        message = re.sub(rf"(?<= ){option}", argument, message)
-    return message
-
-
-@contextmanager
-def _errors_in_python_terms() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        message = _in_python_terms(str(error))
-        if re.search(r'no field "(task|trajectory|turn|state|valid_actions|replayable_prefix)"', message):
-            message += '. read_rollouts asks for less with needs="ids" or needs="scores"'
-        raise ValueError(message) from None
+def _parsed(records: list[str], reading: Reading) -> list[dict[str, Any]] | None:
+    return list(map(json.loads, records)) if reading.keep_records else None

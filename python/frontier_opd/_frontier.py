@@ -72,14 +72,19 @@ def select_frontier(
         column("replayable_prefix", replayable_prefix),
         column("remaining_turns", remaining_turns),
     )
-    limits = (
+    rules = limits(budget, bridge_horizon, continuation_horizon)
+    ids = turn_ids(task, trajectory, turn)
+    chosen = _native.select_frontier(floats("disagreement", disagreement), ids, visits, rules, min_score)
+    return list(map(Candidate._make, chosen))
+
+
+def limits(budget: int, bridge_horizon: int, continuation_horizon: int) -> tuple[int, int, int]:
+    """The counts among the options of selection, as the native module takes them."""
+    return (
         count("budget", budget),
         count("bridge_horizon", bridge_horizon),
         count("continuation_horizon", continuation_horizon),
     )
-    ids = turn_ids(task, trajectory, turn)
-    chosen = _native.select_frontier(floats("disagreement", disagreement), ids, visits, limits, min_score)
-    return list(map(Candidate._make, chosen))
 
 
 def state_key(observation: str, actions: Iterable[str]) -> str:

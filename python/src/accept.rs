@@ -8,11 +8,12 @@ use crate::column::{Column, TurnIds};
 use crate::error::OrRaise;
 
 /// The continuation horizon, the margin and the bridge horizon.
-type Limits = (usize, f64, Option<usize>);
+pub type Limits = (usize, f64, Option<usize>);
 /// Each trial's verdict and gain.
 type Decisions = Vec<(&'static str, Option<f64>)>;
 
-fn options((continuation_horizon, margin, bridge_horizon): Limits) -> AcceptOptions {
+/// The library's form of the limits.
+pub fn options((continuation_horizon, margin, bridge_horizon): Limits) -> AcceptOptions {
     AcceptOptions { continuation_horizon, margin, bridge_horizon }
 }
 

@@ -17,6 +17,12 @@ pub fn exception(error: Error, side: Option<Side>) -> PyErr {
         Error::Invalid { response, token, side, .. } => {
             InvalidResponseError::new_err((message, response, token, side.to_string()))
         }
+        Error::Data(fault) => match (fault.cause, fault.place.row()) {
+            (Cause::Invalid { token, side, .. }, Some(row)) => {
+                InvalidResponseError::new_err((message, row, token, side.to_string()))
+            }
+            _ => PyValueError::new_err(message),
+        },
         Error::Logits { response, token, .. } => {
             InvalidResponseError::new_err((message, response, token, side.map(|side| side.to_string())))
         }

@@ -38,9 +38,12 @@ pub fn select_frontier<'py>(
         remaining_turns: remaining_turns[row],
     };
     let chosen = py.detach(|| frontier_opd::select_frontier(&(0..rows).map(occurrence).collect::<Vec<_>>(), &options));
-    let fields = |Candidate { task, rank, state, score, visits, trajectories, row, trajectory, turn }| {
-        let [task, state, trajectory] = [task, state, trajectory].map(|id| id_object(py, id));
-        (task?, rank, state?, score, visits, trajectories, row, trajectory?, turn).into_pyobject(py)
-    };
-    chosen.or_raise()?.into_iter().map(fields).collect()
+    chosen.or_raise()?.into_iter().map(|candidate| candidate_fields(py, candidate)).collect()
+}
+
+/// The fields of the package's `Candidate`.
+pub fn candidate_fields<'py>(py: Python<'py>, candidate: Candidate) -> PyResult<Bound<'py, PyTuple>> {
+    let Candidate { task, rank, state, score, visits, trajectories, row, trajectory, turn } = candidate;
+    let [task, state, trajectory] = [task, state, trajectory].map(|id| id_object(py, id));
+    (task?, rank, state?, score, visits, trajectories, row, trajectory?, turn).into_pyobject(py)
 }

@@ -3,12 +3,15 @@
 
 mod accept;
 mod array;
+mod blocks;
 mod column;
 mod error;
 mod files;
 mod frontier;
+mod input;
 mod logits;
 mod placed;
+mod reading;
 mod route;
 mod score;
 
@@ -35,9 +38,11 @@ mod _native {
     use super::{
         accept::{accept_bridges, accept_trials, training_pool},
         array::Array,
+        blocks::{label_block, score_block, select_among},
         diagnostic,
-        files::{check, read_rollouts, read_trials, run},
+        files::{check, judge, read_rollouts, read_trials, run, save},
         frontier::select_frontier,
+        input::Input,
         logits::token_logprobs,
         score::score,
         state_key,

@@ -75,6 +75,19 @@ impl Array {
         })
     }
 
+    /// The array's bytes, if it is on the host and in row-major order.
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        if self.is_empty() {
+            return Some(&[]);
+        }
+        let step = |bytes: usize, (&length, &stride): (&usize, &isize)| {
+            (length == 1 || stride == bytes as isize).then(|| bytes.checked_mul(length))?
+        };
+        let len = self.shape.iter().zip(&self.strides).rev().try_fold(self.dtype.size(), step)?;
+        // SAFETY: the owner keeps the elements allocated, and they lie end to end.
+        (!matches!(self.location, Location::Cuda(_))).then(|| unsafe { host_bytes(self.address, len) })
+    }
+
     /// The strides in elements, if the library can follow them.
     fn row_strides(&self) -> Option<Vec<usize>> {
         let (size, last) = (self.dtype.size(), self.shape.len().saturating_sub(1));

@@ -44,12 +44,15 @@ def test_every_stage_has_the_commands_bits():
     assert [fo.diagnostic(7)] == printed("diagnostic", "--seed", "7")
 
 
-@pytest.mark.parametrize("name", ["batch.jsonl", "batch.jsonl.gz"])
-def test_a_saved_batch_reads_back_with_the_same_bits(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "magic"),
+    [("x.jsonl", b"{"), ("x.jsonl.gz", b"\x1f\x8b"), ("x.jsonl.zst", b"\x28\xb5\x2f\xfd"), ("x.parquet", b"PAR1")],
+)
+def test_a_saved_batch_reads_back_with_the_same_bits(tmp_path, name, magic):
     student, teacher, mask = sample()
     student, ids = np.where(mask, student / np.float32(3), np.nan), np.arange(14).reshape(7, 2)
     fo.save_rollouts(tmp_path / name, student, teacher, mask, task="é\n", trajectory=2**63, turn=np.arange(7), own=ids)
-    assert (tmp_path / name).read_bytes().startswith(b"\x1f\x8b" if name.endswith("gz") else b"{")
+    assert (tmp_path / name).read_bytes().startswith(magic)
     rollouts = fo.read_rollouts([tmp_path / name], needs="ids", allow_suspect=True, keep_records=True)
     assert_scores(rollouts.scores, exact_scores(student, teacher, mask))
     assert rollouts.ids == {"task": ["é\n"] * 7, "trajectory": [2**63] * 7, "turn": list(range(7))}
@@ -115,8 +118,8 @@ def test_a_shifted_teacher_fails_the_check_and_stops_reading(tmp_path):
     [
         (lambda path: fo.save_records(path, [{"a": 1}, {"a": object()}]), TypeError, "record 1: a object"),
         (lambda path: fo.save_records(path, {"a": 1}), TypeError, "record 0 must be a dict"),
-        (lambda path: fo.save_records(path.with_suffix(".npz"), []), ValueError, "JSON Lines"),
-        (lambda path: fo.save_records(path.parent, []), ValueError, "not a regular file"),
+        (lambda path: fo.save_records(path.with_suffix(".npz"), []), ValueError, "npz is not written"),
+        (lambda path: fo.save_records(path.parent, []), IsADirectoryError, "directory"),
         (lambda path: fo.save_records(path.parent / "no" / "x.jsonl", []), FileNotFoundError, r"x\.jsonl"),
         (lambda path: fo.save_rollouts(path, [[-1]], [[-1, -2]]), ValueError, "response 0: teacher_logp has 2"),
         (lambda path: fo.save_rollouts(path, [[-1]], [[-1]], turn=[0, 1]), ValueError, "turn has 2 values"),
@@ -157,10 +160,27 @@ def test_ctrl_c_ends_the_command_and_leaves_no_output(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_ctrl_c_ends_a_read_that_waits_on_a_silent_pipe():
+    code = """if True:
+        import signal, frontier_opd as fo
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            fo.read_rollouts("-")
+        except KeyboardInterrupt:
+            raise SystemExit(7)
+    """
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as reader:
+        # More than a pipe holds, so the read has begun by the time this returns.
+        reader.stdin.write(ROLLOUTS.read_bytes())
+        reader.stdin.flush()
+        reader.send_signal(signal.SIGINT)
+        assert reader.wait(60) == 7
+
+
 def test_arguments_that_are_not_paths_or_names():
     with open(DATA / "rollouts.jsonl") as file:
-        for given in (file, [{"student_logp": [-1.0]}]):
-            with pytest.raises(TypeError, match="expected a file's path"):
+        for given in (file, b"rollouts.jsonl", [ROLLOUTS, {"student_logp": [-1.0]}]):
+            with pytest.raises(TypeError, match="must be a file's path"):
                 fo.check(given)
     with pytest.raises(TypeError, match=r"fields\['mask'\] must be a name"):
         fo.read_rollouts(DATA / "rollouts.jsonl", fields={"mask": None})

@@ -31,7 +31,8 @@ def test_parquet_gives_the_bits_of_one_process_however_it_is_split(ray, tmp_path
     assert found == dict(zip(zip(*ALONE.ids.values(), strict=True), zip(*ALONE.scores, strict=True), strict=True))
 
     expected = [c._asdict() for c in sorted(fo.select_frontier(ALONE.scores.disagreement, **ALONE.visits, **options))]
-    frontier = sorted(on_ray.select_frontier(scored, **options).take_all(), key=lambda row: (row["task"], row["rank"]))
+    chosen = on_ray.select_frontier(scored, partitions=min(files, 2), **options).take_all()
+    frontier = sorted(chosen, key=lambda row: (row["task"], row["rank"]))
     assert frontier == [{name: value for name, value in row.items() if name != "row"} for row in expected] != []
 
 
@@ -66,8 +67,9 @@ def test_nulls_integers_and_slices(ray):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"teacher_logp": [[-1.0], [-1.0, -9999.0]]}, "task 'b', turn 7, token 1: teacher log-prob -9999"),
-        ({"teacher_logp": [[-1.0, -1.0], [-1.0]]}, "task 'a', turn 6: teacher_logp has 2 tokens"),
+        ({"teacher_logp": [[-1.0], [-1.0, -9999.0]]}, 'task "b", turn 7: token 1: teacher log-prob -9999'),
+        ({"teacher_logp": [[-1.0, -1.0], [-1.0]]}, 'task "a", turn 6: unequal lengths'),
+        ({"response_length": [1, 1]}, 'fields={"lengths": "response_length"}'),
         ({"loss_mask": [[1], [1, 0]]}, "there is no mask, but there is loss_mask"),
         ({"tokens": [[5], [5, 6]]}, "already a column 'tokens'"),
     ],
@@ -89,6 +91,26 @@ def test_categories_and_blocks_with_no_rows(ray):
     assert [row["task"] for row in on_ray.select_frontier(on_ray.response_scores(gappy)).take_all()] == ["a"]
 
 
+def test_an_empty_dataset_has_an_empty_frontier(ray):
+    whole = pa.Table.from_pylist(RECORDS[:3])
+    for dataset in (blocks(ray, whole[:0]), blocks(ray, whole).filter(lambda _: False), ray.data.from_items([])):
+        assert on_ray.select_frontier(on_ray.response_scores(dataset)).take_all() == []
+
+
+def test_the_guard_sees_all_blocks_together(ray):
+    shifted = [row | {"teacher_logp": row["teacher_logp"][1:] + row["teacher_logp"][:1]} for row in RECORDS]
+    scored = on_ray.response_scores(ray.data.from_items(shifted, override_num_blocks=8)).materialize()
+    scored = scored.drop_columns(["student_logp", "teacher_logp"])
+    with pytest.raises(Exception, match=r"(?s)shifted.*allow_suspect="):
+        on_ray.select_frontier(scored).materialize()
+    assert on_ray.select_frontier(scored, allow_suspect=True).count() == 32
+
+
+def test_cells_that_ray_has_pickled(ray):
+    rows = [{"student_logp": [-1.0, "junk"], "teacher_logp": [-3.0, -1.0], "mask": [1, 0]}]
+    assert on_ray.response_scores(ray.data.from_items(rows)).take_all()[0]["disagreement"] == 2
+
+
 def test_bad_options_are_refused_before_any_work(ray):
     dataset = blocks(ray, {"task": ["a"]})
     with pytest.raises(ValueError, match="budget must be"):
@@ -100,7 +122,7 @@ def test_bad_options_are_refused_before_any_work(ray):
 def test_a_turn_repeated_in_another_block_is_an_error(ray):
     visit = {"task": ["a"], "trajectory": [0], "turn": [0], "state": ["s"], "disagreement": [1.0]}
     flags = {"valid_actions": [True], "replayable_prefix": [True]}
-    with pytest.raises(Exception, match='both task "a", trajectory 0, turn 0'):
+    with pytest.raises(Exception, match='task "a", trajectory 0, turn 0 is repeated'):
         on_ray.select_frontier(blocks(ray, visit | flags, visit | flags)).materialize()
-    with pytest.raises(Exception, match="no column 'valid_actions'"):
+    with pytest.raises(Exception, match='no field "valid_actions"'):
         on_ray.select_frontier(blocks(ray, visit)).materialize()

@@ -1,0 +1,153 @@
+"""Tables and their files, as pyarrow, pandas, polars and `datasets` really make them."""
+
+import numpy as np
+import pytest
+from doors import table
+from support import DATA, assert_scores, exact_scores, read_lines, sample
+
+import frontier_opd as fo
+
+pa = pytest.importorskip("pyarrow")
+pq = pytest.importorskip("pyarrow.parquet")
+pd = pytest.importorskip("pandas")
+pl = pytest.importorskip("polars")
+datasets = pytest.importorskip("datasets")
+
+ROLLOUTS, TRIALS = read_lines(DATA / "rollouts.jsonl"), read_lines(DATA / "trials.jsonl")
+
+
+def written(write):
+    def door(rows, path):
+        write(rows, str(path))
+        return path
+
+    return door
+
+
+def ipc(new_writer, compression=None):
+    def write(rows, path):
+        options = pa.ipc.IpcWriteOptions(compression=compression)
+        with new_writer(path, table(rows).schema, options=options) as writer:
+            writer.write_table(table(rows), max_chunksize=50)
+
+    return written(write)
+
+
+def frame(rows):
+    return pd.DataFrame(rows).astype({"task": "category"})
+
+
+def polars(rows):
+    return pl.DataFrame(rows, infer_schema_length=None).with_columns(pl.col("task").cast(pl.Categorical))
+
+
+def dataset(rows):
+    return datasets.Dataset.from_list(rows)
+
+
+def saved_to_disk(rows, path):
+    dataset(rows).save_to_disk(path, num_shards=2)
+    return sorted(path.glob("*.arrow"))
+
+
+WRITERS = {
+    "pyarrow parquet": written(lambda rows, path: pq.write_table(table(rows), path, row_group_size=40)),
+    "pyarrow parquet, zstd, pages v2": written(
+        lambda rows, path: pq.write_table(table(rows), path, compression="zstd", data_page_version="2.0")
+    ),
+    "pyarrow parquet, gzip, no Arrow schema": written(
+        lambda rows, path: pq.write_table(table(rows), path, compression="gzip", store_schema=False)
+    ),
+    "pyarrow file": ipc(pa.ipc.new_file),
+    "pyarrow stream": ipc(pa.ipc.new_stream, "zstd"),
+    "pyarrow reader": lambda rows, _: pa.RecordBatchReader.from_batches(
+        table(rows).schema, (batch for batch in table(rows).to_batches(7))
+    ),
+    "pyarrow slices": lambda rows, _: [table(rows)[:9], table(rows)[9:].to_batches()[0]],
+    "pandas": lambda rows, _: frame(rows),
+    "pandas parquet": written(lambda rows, path: frame(rows).to_parquet(path)),
+    "pandas feather": written(lambda rows, path: frame(rows).to_feather(path)),
+    "polars": lambda rows, _: polars(rows),
+    "polars parquet": written(lambda rows, path: polars(rows).write_parquet(path)),
+    "polars file": written(lambda rows, path: polars(rows).write_ipc(path, compression="lz4")),
+    "polars stream": written(lambda rows, path: polars(rows).write_ipc_stream(path)),
+    "datasets": lambda rows, _: dataset(rows),
+    "datasets, reordered": lambda rows, _: dataset(rows[::-1]).select(range(len(rows))[::-1]).with_format("numpy"),
+    "datasets, transformed": lambda rows, _: dataset([{"n": n} for n in range(len(rows))]).with_transform(
+        lambda batch: {name: [rows[n].get(name) for n in batch["n"]] for name in rows[0]}
+    ),
+    "datasets, iterable": lambda rows, _: dataset(rows).to_iterable_dataset(),
+    "datasets parquet": written(lambda rows, path: dataset(rows).to_parquet(path)),
+    "datasets on disk": saved_to_disk,
+    "save_records parquet": lambda rows, path: (
+        fo.save_records(path := path.with_suffix(".parquet"), polars(rows)) or path
+    ),
+}
+
+
+def outcome(rollouts, trials):
+    read, played = fo.read_rollouts(rollouts, keep_records=True), fo.read_trials(trials, keep_records=True)
+    decisions = fo.accept_trials(read.scores.agreement, played, **read.ids)
+    pool = fo.training_pool(read.records, [trial.bridge_records for trial in played], decisions)
+    records = [{name: value for name, value in entry.response.items() if value is not None} for entry in pool]
+    return [scores.tobytes() for scores in (*read.scores, decisions.gain)], read.visits, decisions.verdict, records
+
+
+EXPECTED = outcome(DATA / "rollouts.jsonl", DATA / "trials.jsonl")
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_every_writer_gives_the_result_of_json_lines(writer, tmp_path):
+    write = WRITERS[writer]
+    assert outcome(write(ROLLOUTS, tmp_path / "rollouts"), write(TRIALS, tmp_path / "trials")) == EXPECTED
+
+
+STUDENT, TEACHER, MASK = sample()
+LISTS = {
+    "list": pa.list_,
+    "large list": pa.large_list,
+    "fixed-size list": lambda kind: pa.list_(kind, MASK.shape[1]),
+}
+
+
+@pytest.mark.parametrize("lists", LISTS)
+@pytest.mark.parametrize(("floats", "flags"), [("float16", "bool"), ("float32", "int8"), ("float64", "float32")])
+def test_every_kind_of_list_in_a_struct_with_nulls_under_the_mask(lists, floats, flags, tmp_path):
+    def column(values, kind, hidden=None):
+        flat = pa.array(values.astype(kind).ravel(), mask=None if hidden is None else hidden.ravel())
+        return pa.FixedSizeListArray.from_arrays(flat, values.shape[1]).cast(LISTS[lists](flat.type))
+
+    sides = pa.StructArray.from_arrays([column(side, floats, ~MASK) for side in (STUDENT, TEACHER)], ["ours", "theirs"])
+    whole = pa.table({"logp": sides, "mask": column(MASK, flags)})
+    pq.write_table(whole, tmp_path / "pyarrow")
+    pl.from_arrow(whole).write_parquet(tmp_path / "polars")
+    options = {"needs": "scores", "fields": {"student_logp": "logp.ours", "teacher_logp": "logp.theirs"}}
+    for given in (whole, tmp_path / "pyarrow", tmp_path / "polars"):
+        assert_scores(fo.read_rollouts(given, **options).scores, exact_scores(STUDENT, TEACHER, MASK))
+    assert_scores(fo.read_rollouts(whole[2:5], **options).scores, exact_scores(STUDENT[2:5], TEACHER[2:5], MASK[2:5]))
+
+
+def test_pandas_floats_for_integers_with_gaps_and_ids_in_the_index(tmp_path):
+    rows = [{"trajectory": 0, "turn": turn, "student_logp": [-1.0], "teacher_logp": [-2.0]} for turn in range(2)]
+    rows[0] |= {"remaining_turns": 5, "mask": [0]}
+    given = pd.DataFrame(rows).assign(task="t", state=3).set_index(["task", "trajectory"])
+    given.to_parquet(tmp_path / "x")
+    for door in (given, tmp_path / "x"):
+        read = fo.read_rollouts(door, assume_eligible=True)
+        assert (read.task, read.remaining_turns, read.scores.tokens.tolist()) == (["t", "t"], [5, None], [0, 1])
+
+
+def test_a_dataframe_that_arrow_cannot_hold():
+    torch = pytest.importorskip("torch")
+    sides = {"student_logp": [torch.tensor([-1.0]), -torch.ones(2)], "teacher_logp": [[-2.0], np.array([-3, -3])]}
+    read = fo.read_rollouts(pd.DataFrame(sides | {"task": ["a", 1], "trajectory": 0, "turn": 0}), needs="ids")
+    assert (read.task, read.scores.disagreement.tolist()) == (["a", 1], [1.0, 2.0])
+
+
+def test_a_stream_that_fails_midway_gives_no_result():
+    def batches():
+        yield from table(ROLLOUTS).to_batches()
+        raise OSError("the disk is gone")
+
+    with pytest.raises(ValueError, match="the disk is gone"):
+        fo.read_rollouts(pa.RecordBatchReader.from_batches(table(ROLLOUTS).schema, batches()))
