@@ -15,7 +15,7 @@ from . import _native
 from ._arrays import OnInvalid
 from ._columns import count, floats
 from ._frontier import Candidate, limits
-from ._inputs import Reading, from_rows, inputs
+from ._inputs import Reading, from_rows
 from ._scores import Status
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ def _block(table: Any, reading: Reading) -> _native.Input:
     # Ray pickles the cells of a column that Arrow has no type for, and only Python can read those.
     if any(getattr(kind, "extension_name", None) == "ray.data.arrow_pickled_object" for kind in table.schema.types):
         return from_rows(table.to_pylist(), "a block", "rollouts", reading)
-    return inputs(table, "rollouts", reading)[0]
+    return _native.Input.arrow("a block", table.__arrow_c_stream__())
 
 
 def _table(chosen: list[Candidate]) -> Any:

@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use frontier_opd::{Error, Side, Wording};
+use frontier_opd::{Cause, Error, Side, Wording};
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyTypeError, PyValueError};
 use pyo3::{PyErr, PyResult, import_exception};
 

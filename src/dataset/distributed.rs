@@ -1,10 +1,9 @@
 //! Reading a dataset in blocks on many machines, and bringing the results together for the guard and for selection.
 
-use arrow_array::RecordBatchReader;
 use serde::{Deserialize, Serialize};
 
 use super::scan::Scan;
-use super::{Input, ReadOptions};
+use super::{AsInput, Input, ReadOptions};
 use crate::base::place::At;
 use crate::check::{Response, Signs};
 use crate::records::{Labels, Role, TokenIds};
@@ -14,17 +13,17 @@ use crate::{Error, Place, Result, Status};
 ///
 /// The guard's evidence is gathered whatever `options.needs` is, but a block is too little to judge: pass the
 /// responses of many to [`refuse_suspect`](crate::check::refuse_suspect).
-pub fn score_block(block: impl RecordBatchReader + Send + 'static, options: &ReadOptions) -> Result<Vec<Response>> {
+pub fn score_block(block: &impl AsInput, options: &ReadOptions) -> Result<Vec<Response>> {
     let mut scan = Scan::new(options, Role::Rollouts);
     (scan.evidence, scan.demands.compare_ids) = (true, true);
-    read_block(Input::arrow("a block", block), scan)
+    read_block(block.to_input(), scan)
 }
 
 /// Like [`score_block`], but reads only labels. The block needs no log-probs, and the responses have no scores.
-pub fn label_block(block: impl RecordBatchReader + Send + 'static, options: &ReadOptions) -> Result<Vec<Response>> {
+pub fn label_block(block: &impl AsInput, options: &ReadOptions) -> Result<Vec<Response>> {
     let mut scan = Scan::new(options, Role::Rollouts);
     scan.demands.labels_only = true;
-    read_block(Input::arrow("a block", block), scan)
+    read_block(block.to_input(), scan)
 }
 
 fn read_block(block: Input, scan: Scan) -> Result<Vec<Response>> {

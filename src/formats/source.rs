@@ -173,8 +173,12 @@ pub(super) fn pickle_advice(name: &str) -> String {
     )
 }
 
-/// Writes `data`: a list of records, a DataFrame, or a dict of columns whose other entries hold for every row.
+/// Writes `data`: a dump of slime, a list of records, a DataFrame, or a dict of columns whose other entries hold for
+/// every row.
 const RECORDS_TO_JSONL: &str = r#"
+    if isinstance(data, dict) and "rollout_id" in data and data.keys() & {"samples", "rollout_data"}:
+        from frontier_opd.adapters import from_slime
+        data = from_slime(data).columns()
     data = data.to_dict("records") if hasattr(data, "columns") else data
     if isinstance(data, dict):
         columns = {k: v for k, v in data.items() if isinstance(v, (list, tuple)) or getattr(v, "ndim", 0)}
