@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use frontier_opd::io::arrow_array::ffi_stream::ArrowArrayStreamReader;
+use frontier_opd::io::arrow_array::ffi_stream::RecordBatchStreamReader;
 use frontier_opd::io::{self, AsInput};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -66,7 +66,7 @@ impl Input {
     fn arrow(name: &str, capsule: &Bound<PyCapsule>) -> PyResult<Self> {
         let stream = capsule.pointer_checked(Some(c"arrow_array_stream"))?;
         // SAFETY: a capsule of this name holds an `ArrowArrayStream`. It is moved out, and a released one is left.
-        let batches = unsafe { ArrowArrayStreamReader::from_raw(stream.cast().as_ptr()) };
+        let batches = unsafe { RecordBatchStreamReader::from_raw(stream.cast().as_ptr()) };
         let batches = batches.map_err(|error| PyValueError::new_err(format!("{name} is not a table: {error}")))?;
         Ok(Self(io::Input::arrow(name, batches)))
     }

@@ -39,8 +39,9 @@ def arrays(rows, packed):
         parts = [np.array([1] * n if row is None else row, kind) for row, n in zip(found[name], lengths, strict=True)]
         padded = [np.pad(part, (0, max(lengths) - len(part))) for part in parts]
         found[name] = np.concatenate(parts) if packed else np.stack(padded)
-    layout = {"offsets": np.cumsum([0, *lengths])} if packed else {"lengths": np.array(lengths)}
-    return found | layout
+    if packed:
+        return found | {"offsets": np.cumsum([0, *lengths])}
+    return found if len(set(lengths)) == 1 else found | {"lengths": np.array(lengths)}
 
 
 def json_lines(rows, path):

@@ -85,8 +85,10 @@ fn blocks_that_are_scored_apart_are_guarded_and_selected_together() {
         write_parquet(&folder, "r.parquet", text);
         for batch in batches(&folder, "r.parquet", 40).map(Result::unwrap) {
             let block = || RecordBatchIterator::new([Ok(batch.clone())], batch.schema());
-            let scored = io::score_block(block(), &ReadOptions::default()).unwrap();
-            for (scored, labelled) in scored.iter().zip(io::label_block(block(), &states()).unwrap()) {
+            let scored = io::score_block(&Input::arrow("a block", block()), &ReadOptions::default()).unwrap();
+            for (scored, labelled) in
+                scored.iter().zip(io::label_block(&Input::arrow("a block", block()), &states()).unwrap())
+            {
                 let mut response = Response::from_bytes(&scored.to_bytes()).unwrap();
                 response.labels = labelled.labels;
                 responses.push(response);
