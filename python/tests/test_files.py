@@ -73,7 +73,7 @@ def test_arrays_with_a_meta_file_and_own_names(tmp_path):
     np.savez(tmp_path / "batch.npz", student_logp=student, teacher_logp=teacher, action_mask=mask)
     fo.save_records(tmp_path / "meta.jsonl", ({"trajectory": 0, "eid": {"step": n}, "state": "s"} for n in range(7)))
     options = {"meta": tmp_path / "meta.jsonl", "single_task": True, "assume_eligible": True, "allow_suspect": True}
-    with pytest.raises(ValueError, match=r'fields={"mask": "action_mask"} to use it, or fields={"mask": ""} to score'):
+    with pytest.raises(ValueError, match=r'use it, pass fields={"mask": "action_mask"}.* fields={"mask": ""}'):
         fo.read_rollouts(tmp_path / "batch.npz", **options)
     rollouts = fo.read_rollouts(tmp_path / "batch.npz", fields={"mask": "action_mask", "turn": "eid.step"}, **options)
     assert_scores(rollouts.scores, exact_scores(student, teacher, mask))
