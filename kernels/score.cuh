@@ -65,9 +65,10 @@ INLINE bool queue_group(const ScoreArgs& args, u32 size) {
   return has_room;
 }
 
-// Wide teams load longer runs of memory, and narrow ones waste less at the end of a short response.
+// Wide teams load longer runs of memory, and narrow ones waste less at the end of a short response
+// and have fewer totals to merge. A thread gets about four steps of each response.
 INLINE u32 team_for(u32 size, u32 responses) {
-  return size >= 128 * responses ? 32 : size >= 12 * responses ? 8 : size >= 4 * responses ? 4 : size >= 2 * responses ? 2 : 1;
+  return size >= 128 * responses ? 32 : size >= 16 * responses ? 8 : size >= 8 * responses ? 4 : size >= 4 * responses ? 2 : 1;
 }
 
 // What a block knows of its group. Steps are numbered through all of its responses, and each has at least one.

@@ -14,14 +14,16 @@ pub enum Backend {
     Resident(Option<Launch>),
 }
 
+fn gpu() -> &'static Gpu {
+    Gpu::open_without_probe(0).unwrap()
+}
+
 pub fn stream() -> Stream {
-    let gpu = Gpu::open(0).unwrap();
-    crate::planted::switch_on();
-    gpu.stream().unwrap()
+    gpu().stream().unwrap()
 }
 
 pub fn on_standin() -> bool {
-    Gpu::open(0).unwrap().name().starts_with("stand-in")
+    gpu().name().starts_with("stand-in")
 }
 
 pub fn poisoned(stream: &Stream, len: usize) -> Buffer {
@@ -42,7 +44,7 @@ impl Backend {
 
     /// Resident data comes first: its buffers end with their arrays, so a stray read is out of bounds.
     pub fn gpus() -> Vec<Self> {
-        vec![Self::Resident(None), Self::Host(Options::on(Device::Cuda(0)))]
+        vec![Self::Resident(None), Self::Host(Options::on(Device::Cuda(gpu().ordinal())))]
     }
 
     pub fn is_cuda(&self) -> bool {

@@ -1,13 +1,13 @@
 //! Bugs planted in the kernels make the suite fail on the stand-in driver.
 //!
-//! All of them are compiled into one copy of the PTX, each behind `BUG`, which is true only when the
-//! stand-in's `planted_bug` is that bug's number.
+//! All of them are compiled into one copy of the PTX, each behind `BUG`, which is true only when
+//! STANDIN_BUG is that bug's number.
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs};
 
-use crate::standin::{exchange, run_alone};
+use crate::standin::run_alone;
 
 struct Bug {
     name: &'static str,
@@ -52,8 +52,8 @@ const BUGS: &[Bug] = &[
     Bug {
         name: "leaves before a shuffle",
         edit: [
-            "if (!__any_sync(ALL_LANES, is_last))",
-            "if (BUG && at > own_end) break;\nif (!__any_sync(ALL_LANES, is_last))",
+            "if (__any_sync(ALL_LANES, is_last))",
+            "if (BUG && at > own_end) break;\nif (__any_sync(ALL_LANES, is_last))",
         ],
         caught: [LENGTHS, "never reaches the warp collective"],
     },
@@ -135,13 +135,6 @@ __device__ __forceinline__ bool planted(unsigned bug) {
 }
 "#;
 
-/// Called once the GPU is open, so that the suite has to catch the bug, and not the check of a GPU's first use.
-pub fn switch_on() {
-    if let Ok(number) = env::var("PLANTED_BUG") {
-        exchange("planted_bug", number.parse().unwrap());
-    }
-}
-
 fn compile_with_bugs(folder: &Path) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut planted = [0; BUGS.len()];
@@ -169,7 +162,7 @@ fn every_planted_bug_is_caught() {
     compile_with_bugs(folder.path());
     let run = |number: usize, test: &str| {
         let ptx = folder.path().join("kernels.ptx");
-        run_alone(test, &[("STANDIN_PTX", ptx.into()), ("PLANTED_BUG", number.to_string().into())])
+        run_alone(test, &[("STANDIN_PTX", ptx.into()), ("STANDIN_BUG", number.to_string().into())])
     };
     let (passed, printed) = run(0, BOUNDS);
     assert!(passed, "with no bug switched on:\n{printed}");

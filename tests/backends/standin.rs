@@ -24,7 +24,7 @@ fn variable(name: &str) -> *mut u64 {
 }
 
 /// Sets a variable, and returns what it was. The test must be alone in its process.
-pub fn exchange(name: &str, value: u64) -> u64 {
+fn exchange(name: &str, value: u64) -> u64 {
     // SAFETY: no other thread is in the driver.
     unsafe { variable(name).replace(value) }
 }

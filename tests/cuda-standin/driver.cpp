@@ -3,6 +3,7 @@
 // Work on a stream runs only when something waits for it, so a missing wait shows as stale data.
 //
 //   STANDIN_PTX=FILE            runs this PTX in place of the image's
+//   STANDIN_BUG=3               is what that PTX reads from %envreg0
 //   STANDIN_CUDA_VERSION=12000  makes the driver an older one
 //   STANDIN_MISREADS='A B'      makes the device a faulty one, which runs the instruction B for A
 #include <chrono>
@@ -161,7 +162,6 @@ EXPORTED uint64_t* standin_variable(const char* name) {
   static const std::map<std::string, uint64_t*> by_name{
       {"gpus", &variables.gpus},
       {"has_pools", &variables.has_pools},
-      {"planted_bug", &variables.planted_bug},
       {"pool_reserved", &variables.pool_reserved},
       {"pool_growths", &variables.pool_growths},
       {"instructions", &variables.instructions},

@@ -131,13 +131,14 @@ void run_grid(Kernel& kernel, unsigned blocks, unsigned threads, const std::stri
     std::vector<Register>& registers = kernel.warps.emplace_back();
     for (const uint64_t value : kernel.initial) std::ranges::fill(registers.emplace_back().lane, value);
   }
+  static const int planted_bug = getenv("STANDIN_BUG") ? atoi(getenv("STANDIN_BUG")) : 0;
   std::vector<Warp> warps;
   for (unsigned first = 0; first < threads; first += WARP) {
     Register* registers = kernel.warps[first / WARP].data();
     for (unsigned lane = 0; lane < WARP; lane++) registers[LANE].lane[lane] = lane, registers[THREAD].lane[lane] = first + lane;
     std::ranges::fill(registers[BLOCK_THREADS].lane, threads);
     std::ranges::fill(registers[GRID_BLOCKS].lane, blocks);
-    std::ranges::fill(registers[PLANTED_BUG].lane, variables.planted_bug);
+    std::ranges::fill(registers[PLANTED_BUG].lane, planted_bug);
     warps.push_back({kernel, registers, first});
   }
   running.arguments = &arguments;

@@ -47,7 +47,6 @@ struct Fault {
 struct Variables {
   uint64_t gpus = 1;
   uint64_t has_pools = 1;
-  uint64_t planted_bug = 0;   // what a kernel reads from %envreg0
   uint64_t pool_reserved = 0;
   uint64_t pool_growths = 0;  // times that a pool had to ask the system for memory
   uint64_t instructions = 0;  // that warps have run

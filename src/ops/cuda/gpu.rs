@@ -30,7 +30,7 @@ pub struct Gpu {
     kernels: Mutex<hashbrown::HashMap<String, sys::CUfunction>>,
     /// Pools are optional: a slice of a virtual GPU has none.
     pub(super) pool: Option<Pool>,
-    passed_probe: AtomicBool,
+    trusted: AtomicBool,
     /// Staging buffers that no call is using. Pinning memory takes far longer than a copy.
     pub(super) idle_slots: Mutex<Vec<Slot>>,
 }
@@ -45,6 +45,16 @@ impl Gpu {
     ///
     /// The first call scores a small fixed batch, and refuses a GPU that does not give the reference's results.
     pub fn open(ordinal: usize) -> Result<&'static Self> {
+        Self::open_after(ordinal, probe::check_gpu)
+    }
+
+    /// For the parity suite, which must be able to show what is wrong with a GPU. No later call probes it either.
+    #[doc(hidden)]
+    pub fn open_without_probe(ordinal: usize) -> Result<&'static Self> {
+        Self::open_after(ordinal, |_| Ok(()))
+    }
+
+    fn open_after(ordinal: usize, probe: fn(&'static Self) -> Result<()>) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         let gpu = match open.iter().find(|gpu| gpu.ordinal == ordinal) {
@@ -55,10 +65,10 @@ impl Gpu {
                 gpu
             }
         };
-        if !gpu.passed_probe.load(Ordering::Relaxed) {
+        if !gpu.trusted.load(Ordering::Relaxed) {
             let _relaxed = RelaxedCapture::enter();
-            probe::check_gpu(gpu)?;
-            gpu.passed_probe.store(true, Ordering::Relaxed);
+            probe(gpu)?;
+            gpu.trusted.store(true, Ordering::Relaxed);
         }
         Ok(gpu)
     }
@@ -97,7 +107,7 @@ impl Gpu {
                 module: result::module::load_data(IMAGE.0.as_ptr().cast()).map_err(failed)?,
                 kernels: Mutex::default(),
                 pool: has_pools.then(|| Pool::new(device)).transpose().map_err(failed)?,
-                passed_probe: AtomicBool::new(false),
+                trusted: AtomicBool::new(false),
                 idle_slots: Mutex::default(),
             })
         }
