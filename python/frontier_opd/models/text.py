@@ -48,7 +48,9 @@ class Codec:
         Text does not always tokenize back to the ids that it came from. With those ids kept, a prompt starts with the
         turn before it, and the two can be scored together.
         """
-        marked, bodies, texts = list(messages), [], []
+        marked = list(messages)
+        bodies: list[tuple[int, ...]] = []
+        texts: list[str] = []
         answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         # From the end, since a prompt may start with examples or drop the oldest turns.
         for index, turn in zip(reversed(answers), reversed(history), strict=False):
