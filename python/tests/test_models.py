@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 import tiny_models as tiny
-from tiny_models import assert_close, make_model, make_tokenizer, openings, play, reference, torch
+from tiny_models import Counting, assert_close, make_model, make_tokenizer, openings, play, reference, torch
 
-from frontier_opd.loop import BridgeLoop, Context, Options, Response, Step, Turn
+from frontier_opd.loop import BridgeLoop, Context, Options, Response, Turn
 from frontier_opd.models import TransformersModel, chat
 from frontier_opd.models.passes import score_together
 
@@ -213,19 +213,6 @@ def test_a_missing_package_names_the_extra():
     code = "import sys; sys.modules['torch'] = None; from frontier_opd.models import TransformersModel"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "TransformersModel needs torch: install frontier-opd[transformers]" in done.stderr
-
-
-class Counting:
-    def reset(self, task):
-        self.said = ""
-        return f"You are in the hall {task}."
-
-    def step(self, action):
-        self.said += action
-        return Step(f"{len(self.said)} keys", legal=True)
-
-    def state_key(self):
-        return f"said {self.said}"
 
 
 def test_the_loop_saves_each_models_log_probs_under_its_own_prompt():

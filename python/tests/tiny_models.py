@@ -2,7 +2,7 @@
 
 import pytest
 
-from frontier_opd.loop import Context, Turn
+from frontier_opd.loop import Context, Step, Turn
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -60,6 +60,21 @@ def reference(model, prompt, response):
     with torch.no_grad():
         logp = model(ids).logits[0, :-1].double().log_softmax(-1)
     return logp.gather(1, ids[0, 1:, None])[len(prompt) - 1 :, 0].tolist()
+
+
+class Counting:
+    """An environment that takes any action."""
+
+    def reset(self, task):
+        self.said = ""
+        return f"You are in the hall {task}."
+
+    def step(self, action):
+        self.said += action
+        return Step(f"{len(self.said)} keys", legal=True)
+
+    def state_key(self):
+        return f"said {self.said}"
 
 
 def openings(count):
