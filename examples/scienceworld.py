@@ -1,6 +1,6 @@
 """Runs the bridge loop on ScienceWorld with two local language models, and writes its files and the report.
 
-    pip install . scienceworld torch transformers tqdm    # ScienceWorld needs a Java runtime
+    pip install '.[transformers]' scienceworld tqdm    # ScienceWorld needs a Java runtime
     python examples/scienceworld.py
 
 It shows the wiring. The default models are far too small to solve the tasks, and nothing is trained.
@@ -27,10 +27,11 @@ from typing import Any
 import torch
 from scienceworld import ScienceWorldEnv  # type: ignore[attr-defined]  # mypy makes the same mistake
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM
 
 import frontier_opd as fo
-from frontier_opd.loop import BridgeLoop, Context, Options, Response, Step
+from frontier_opd.loop import BridgeLoop, Context, Options, Step
+from frontier_opd.models import TransformersModel
 
 RECENT_ACTIONS = 3
 
@@ -44,6 +45,10 @@ class View:
     inventory: str
     feedback: str
     actions: Sequence[str]
+
+    def __str__(self) -> str:
+        """Return the text that is saved as the turn's observation."""
+        return "\n".join(part.strip() for part in (self.goal, self.feedback, self.room, self.inventory) if part)
 
 
 class World:
@@ -65,13 +70,14 @@ class World:
 
     def step(self, action: str) -> Step[View]:
         """Take an action. It is illegal if the simulator does not know it or finds it ambiguous."""
-        feedback, _, done, self._info = self._simulator.step(action)
+        feedback, reward, done, self._info = self._simulator.step(action)
         ambiguous = feedback.startswith("Ambiguous request")
         if ambiguous:
             # The simulator now waits for the number of a choice, and a blank line withdraws the request.
             _, _, done, self._info = self._simulator.step("")
         legal = not ambiguous and not feedback.startswith("No known action")
-        return Step(self._view(feedback.partition("\n")[0]), legal, done)
+        view = self._view(feedback.partition("\n")[0])
+        return Step(view, legal, done, reward=reward, success=self._info["score"] >= 100)
 
     def state_key(self) -> str:
         """Name the room and what is in it and in the inventory.
@@ -94,89 +100,24 @@ class World:
         return View(goal, info["look"], info["inv"], feedback, sorted(set(info["valid"]) - {"reset task"}))
 
 
-class LanguageModel:
-    """The loop's `Model`: a causal language model that may only answer with an admissible action."""
+def prompt(context: Context[View]) -> list[dict[str, str]]:
+    """Show the view and the last few actions. The whole history would be slow on a CPU."""
+    view = context.observation
+    recent = "; ".join(turn.response.action for turn in context.history[-RECENT_ACTIONS:])
+    lines = (
+        view.goal,
+        view.room,
+        view.inventory,
+        f"Your last actions: {recent}. {view.feedback}" if recent else "",
+        'Answer with one action, such as "go to kitchen", "open fridge" or "pick up orange".',
+    )
+    return [{"role": "user", "content": "\n".join(" ".join(line.split()) for line in lines if line)}]
 
-    def __init__(self, name: str, tokenizer: Any, device: str) -> None:
-        """Load the model. Student and teacher get the same tokenizer, and so the same prompts."""
-        self._model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()
-        self._tokenizer = tokenizer
-        self._end: int = tokenizer.eos_token_id
-        # Plain sampling at temperature 1, whatever settings the model came with.
-        self._model.generation_config = GenerationConfig(
-            do_sample=True,
-            top_k=0,
-            eos_token_id=self._end,
-            pad_token_id=self._end,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
 
-    @torch.inference_mode()
-    def respond(self, contexts: Sequence[Context[View]]) -> list[Response]:
-        """Sample an action for each context, a token at a time, from the tokens that can still become one."""
-        prompts = [self._prompt(context) for context in contexts]
-        choices = [self._spell(context.observation.actions) for context in contexts]
-        inputs = self._pad(prompts)
-        start = inputs["input_ids"].shape[1]
-
-        def allowed(row: int, ids: torch.Tensor) -> list[int]:
-            said = tuple(ids[start:].tolist())
-            longer = [tokens[len(said) :] for tokens in choices[row] if tokens[: len(said)] == said]
-            return [rest[0] for rest in longer if rest] or [self._end]
-
-        longest = max(len(tokens) for spelled in choices for tokens in spelled)
-        output = self._model.generate(**inputs, max_new_tokens=longest, prefix_allowed_tokens_fn=allowed)
-        ids = output.sequences[:, start:]
-        # These logits are from before the constraint, so the log-probs are what `score` would return.
-        logp = fo.token_logprobs(torch.stack(output.logits, dim=1), ids)
-        responses = []
-        for prompt, spelled, row, values in zip(prompts, choices, ids.tolist(), logp.tolist(), strict=True):
-            tokens = tuple(row[: row.index(self._end) + 1])
-            responses.append(
-                Response(spelled[tokens], tokens, logp=values[: len(tokens)], fields={"prompt_ids": prompt})
-            )
-        return responses
-
-    @torch.inference_mode()
-    def score(self, contexts: Sequence[Context[View]], responses: Sequence[Response]) -> list[torch.Tensor]:
-        """Return the log-prob of each response token, in one forward pass."""
-        inputs = self._pad([[*self._prompt(c), *r.token_ids] for c, r in zip(contexts, responses, strict=True)])
-        longest = max(len(response.token_ids) for response in responses)
-        positions = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)
-        logits = self._model(**inputs, position_ids=positions, use_cache=False, logits_to_keep=longest + 1).logits
-        # The logits at a position are for the token after it.
-        logp = fo.token_logprobs(logits[:, -longest - 1 : -1], inputs["input_ids"][:, -longest:])
-        return [row[longest - len(response.token_ids) :] for row, response in zip(logp, responses, strict=True)]
-
-    def _prompt(self, context: Context[View]) -> list[int]:
-        view = context.observation
-        recent = "; ".join(turn.response.action for turn in context.history[-RECENT_ACTIONS:])
-        lines = (
-            view.goal,
-            view.room,
-            view.inventory,
-            f"Your last actions: {recent}. {view.feedback}" if recent else "",
-            'Answer with one action, such as "go to kitchen", "open fridge" or "pick up orange".',
-        )
-        text = "\n".join(" ".join(line.split()) for line in lines if line)
-        if self._tokenizer.chat_template is None:
-            return list(self._tokenizer.encode(f"{text}\nAction:\n"))
-        messages = [{"role": "user", "content": text}]
-        chat = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        return list(self._tokenizer.encode(chat, add_special_tokens=False))
-
-    def _spell(self, actions: Sequence[str]) -> dict[tuple[int, ...], str]:
-        """Map the tokens of each action, with the end-of-text token after them, to the action."""
-        encoded = self._tokenizer(list(actions), add_special_tokens=False)["input_ids"]
-        return {(*tokens, self._end): action for tokens, action in zip(encoded, actions, strict=True)}
-
-    def _pad(self, rows: Sequence[list[int]]) -> dict[str, Any]:
-        """Pad on the left, so that every row ends in the last column."""
-        width, device = max(map(len, rows)), self._model.device
-        ids = torch.tensor([[self._end] * (width - len(row)) + row for row in rows], device=device)
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
-        return {"input_ids": ids, "attention_mask": mask}
+def load(name: str, device: str) -> TransformersModel:
+    """Return a model that may only answer with an admissible action."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    return TransformersModel(model, prompt=prompt, choices=lambda context: context.observation.actions)
 
 
 def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
@@ -186,7 +127,7 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    add("--student", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a causal model's name or folder")
+    add("--student", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a chat model's name or folder")
     add("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="one with the same tokenizer")
     add("--tasks", nargs="+", default=["boil:0", "find-plant:0"], metavar="NAME:VARIATION", help="ScienceWorld tasks")
     add("--trajectories", type=int, default=4, help="rollouts for each task")
@@ -195,7 +136,7 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     add("--batch-size", type=int, default=4, help="episodes in play, each with a Java process")
     add("--device", default="cpu", help="the torch device of the models")
     add("--seed", type=int, default=0, help="the seed of the sampling")
-    add("--output", type=Path, default=Path("scienceworld-run"), help="a folder that holds no earlier run")
+    add("--output", type=Path, default=Path("scienceworld-run"), help="a run in this folder is resumed")
     return parser, parser.parse_args()
 
 
@@ -205,18 +146,12 @@ def main() -> int:
     output: Path = arguments.output
     if shutil.which("java") is None:
         parser.error("ScienceWorld needs a Java runtime, and there is no java on the PATH")
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        parser.error(f"{output} is in use; give another --output")
     try:
         names = ("trajectories", "max_turns", "budget", "batch_size")
         options = Options(**{name: getattr(arguments, name) for name in names})
     except ValueError as error:
         parser.error(str(error))
-    tokenizer = AutoTokenizer.from_pretrained(arguments.student)
-    if tokenizer.get_vocab() != AutoTokenizer.from_pretrained(arguments.teacher).get_vocab():
-        parser.error("the student and the teacher must share a tokenizer, because both score the same tokens")
-    student = LanguageModel(arguments.student, tokenizer, arguments.device)
-    teacher = LanguageModel(arguments.teacher, tokenizer, arguments.device)
+    student, teacher = (load(name, arguments.device) for name in (arguments.student, arguments.teacher))
     torch.manual_seed(arguments.seed)
 
     with ExitStack() as stack:
@@ -230,7 +165,7 @@ def main() -> int:
             return stack.enter_context(closing(World()))
 
         loop = BridgeLoop(make_world, student, teacher, tasks=arguments.tasks, options=options)
-        result = loop.run(output, progress=show)
+        result = loop.run(output, resume=True, progress=show)
 
     print(f"{'task':<14}{'trajectory':>10}{'turn':>6}  {'bridge':<30}{'gain':>7}  verdict")
     for trial, decision in zip(result.trials, result.verdicts, strict=True):
