@@ -29,7 +29,7 @@ TURNS = 20_000
 TASKS_PER_STEP = 4
 ROWS_PER_UPDATE = 128
 LEARNING_RATE = 3e-3
-EVALUATIONS = 5
+EVALUATIONS = 10
 HELD_OUT = range(64)
 """The levels of the evaluation, which training never draws."""
 
@@ -97,22 +97,25 @@ def draw(curve: list[dict[str, float]], path: Path) -> None:
     figure.savefig(path)
 
 
-def main() -> None:
-    """Make the models, train, and write the curve."""
-    parser = argparse.ArgumentParser(
-        description="Train a tiny student on a text game.", formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    parser.add_argument("--turns", type=int, default=TURNS, help="the turns to generate")
-    parser.add_argument("--seed", type=int, default=0, help="for the models, the levels and the sampling")
-    parser.add_argument("--output", type=Path, default=Path("train-run"), help="a new or empty folder")
+def parse_arguments(parser: argparse.ArgumentParser, output: str) -> argparse.Namespace:
+    """Add the budget and the output folder to `parser`, read the command line, and make that folder."""
+    parser.add_argument("--turns", type=int, default=TURNS, help="the turns to generate (default: %(default)s)")
+    parser.add_argument("--output", type=Path, default=output, help="a new or empty folder (default: %(default)s)")
     arguments = parser.parse_args()
-    output: Path = arguments.output
     if arguments.turns < EVALUATIONS:
         parser.error(f"--turns must be {EVALUATIONS} or more")
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        parser.error(f"{output} is in use; give another --output")
-    output.mkdir(parents=True, exist_ok=True)
+    if arguments.output.exists() and (not arguments.output.is_dir() or any(arguments.output.iterdir())):
+        parser.error(f"{arguments.output} is in use; give another --output")
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    return arguments
 
+
+def main() -> None:
+    """Make the models, train, and write the curve."""
+    parser = argparse.ArgumentParser(description="Train a tiny student on a text game.")
+    parser.add_argument("--seed", type=int, default=0, help="of the models, levels and sampling (default: %(default)s)")
+    arguments = parse_arguments(parser, "train-run")
+    output: Path = arguments.output
     torch.set_num_threads(1)  # The models are too small to gain from more.
     print("Cloning a teacher and a student from the expert", flush=True)
     teacher, student = make_teacher(arguments.seed), make_student(arguments.seed)

@@ -77,7 +77,7 @@ class VllmModel(TokenModel):
 
     def _read_one(self, one: Pass) -> list[float]:
         first = one.positions[0]
-        logp = vllm_logprobs(self._score_prompt(one.ids), one.ids[first:])
+        logp = vllm_logprobs(self._score_prompt(one.ids), one.ids[first:], one.ids[:first])
         return [logp[position - first] for position in one.positions]
 
     def _score_prompt(self, ids: list[int]) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class VllmModel(TokenModel):
                 f"{self._client.url} cannot score given tokens: its reply lacks prompt_logprobs or prompt_token_ids. "
                 "vLLM returns both; most other OpenAI-compatible servers do not"
             )
-        vllm_logprobs(choice, ids[1:])
+        vllm_logprobs(choice, ids[1:], ids[:1])
         entries = zip(choice["prompt_logprobs"][1:], ids[1:], strict=True)
         theirs = [entry[str(token)].get("decoded_token") for entry, token in entries]
         ours = self._codec.token_texts(ids)[1:]
