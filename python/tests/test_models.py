@@ -13,7 +13,7 @@ from frontier_opd.loop import BridgeLoop, Context, Options, Response, Turn
 from frontier_opd.models import TransformersModel, chat
 from frontier_opd.models.passes import score_together
 
-KINDS = ["llama", "gpt2", "gemma2", "bloom"]
+KINDS = ["llama", "gpt2", "gemma2", "rwkv"]
 
 
 def ready(kind="llama", template=tiny.PLAIN, seed=0, **settings):
@@ -146,7 +146,7 @@ def test_logits_are_made_only_for_the_responses(kind):
     model, contexts, rows = ready(kind), openings(4), []
     model.model.get_output_embeddings().register_forward_hook(lambda _, __, out: rows.append(out.shape[:-1].numel()))
     responses = model.respond(contexts)
-    assert set(rows) == {4}
+    assert max(rows) <= len(contexts)
     model.score(contexts, responses)
     assert rows[-1] == sum(len(response.token_ids) for response in responses)
 

@@ -46,11 +46,11 @@ def make_model(kind="llama", seed=0):
         "llama": rotary,
         "gpt2": {"n_positions": 512},
         "gemma2": {**rotary, "head_dim": 8, "final_logit_softcapping": 1.5, "sliding_window": 8},
-        "bloom": {},
+        "rwkv": {"num_hidden_layers": 2, "rescale_every": 0},  # It ignores the attention mask.
     }
     ids = {"vocab_size": 300, "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **small, **own[kind], **ids)
+    config = transformers.AutoConfig.for_model(kind, **small | own[kind] | ids)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from .. import token_logprobs
 from .base import Request, Sample, Settings, TokenModel, require_count
@@ -34,6 +36,8 @@ class TransformersModel(TokenModel):
         checked = Settings(**settings)
         if isinstance(model, (str, os.PathLike)):
             model = AutoModelForCausalLM.from_pretrained(model).to("cuda" if torch.cuda.is_available() else "cpu")
+        # A wrapper, such as PEFT's or torch.compile's, hides the model's own signature and settings.
+        self._inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
         if tokenizer is None:
             if not model.name_or_path:
                 raise ValueError("the model was not loaded by name, so give its tokenizer")
@@ -47,8 +51,18 @@ class TransformersModel(TokenModel):
         self._positions: int | None = None if rotary else getattr(config, "max_position_embeddings", None)
 
     def _generate(self, requests: Sequence[Request]) -> list[Sample]:
-        lengths = [len(request.prompt) + self._longest_response(request) for request in requests]
-        return self._in_batches(self._generate_batch, requests, lengths)
+        # A model that takes no position ids may count padding as text, so it gets prompts of one length at a time.
+        can_pad = "position_ids" in inspect.signature(self._inner.forward).parameters
+        groups: dict[int, list[int]] = defaultdict(list)
+        for index, request in enumerate(requests):
+            groups[0 if can_pad else len(request.prompt)].append(index)
+        samples: dict[int, Sample] = {}
+        for group in groups.values():
+            jobs = [requests[index] for index in group]
+            longest = max(map(self._longest_response, jobs))
+            lengths = [len(job.prompt) + longest for job in jobs]
+            samples.update(zip(group, self._in_batches(self._generate_batch, jobs, lengths), strict=True))
+        return [samples[index] for index in range(len(requests))]
 
     def _read(self, passes: Sequence[Pass]) -> list[list[float]]:
         return self._in_batches(self._read_batch, passes, [len(one.ids) for one in passes])
@@ -122,12 +136,12 @@ class TransformersModel(TokenModel):
     def _as_plain_model(self) -> Iterator[None]:
         """Set aside dropout and the model's own generation settings, such as a penalty, which change the log-probs."""
         training = [module for module in self.model.modules() if module.training]
-        own_config, self.model.generation_config = self.model.generation_config, GenerationConfig()
+        own_config, self._inner.generation_config = self._inner.generation_config, GenerationConfig()
         try:
             for module in training:
                 module.training = False
             yield
         finally:
-            self.model.generation_config = own_config
+            self._inner.generation_config = own_config
             for module in training:
                 module.training = True
