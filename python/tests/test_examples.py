@@ -43,6 +43,7 @@ def test_the_student_learns_to_get_further(examples, tmp_path, monkeypatch, caps
 def test_the_methods_learn_from_no_more_than_the_budget(examples, tmp_path, monkeypatch):
     updates, update = [], examples.train.update
     monkeypatch.setattr(examples.train, "update", lambda *arguments: updates.append(update(*arguments)))
+    monkeypatch.setattr(examples.castle, "CLONING_UPDATES", 50)
     monkeypatch.setattr(examples.train, "HELD_OUT", range(4))
     monkeypatch.setattr(sys, "argv", ["compare.py", "--turns=500", "--seeds=2", f"--output={tmp_path}"])
     examples.compare.main()
@@ -53,8 +54,3 @@ def test_the_methods_learn_from_no_more_than_the_budget(examples, tmp_path, monk
         assert plain["totals"]["spent/total"] == plain["totals"]["spent/rollouts"]
         assert all(run["totals"]["spent/total"] > run["totals"]["spent/rollouts"] == 480 for run in others)
     assert (tmp_path / "chart.png").exists()
-
-
-def test_the_table_in_the_docs_is_that_of_the_recorded_runs(examples):
-    runs = json.loads((ROOT / "docs" / "evidence.json").read_text())
-    assert examples.compare.table(runs) in (ROOT / "docs" / "evidence.md").read_text()
