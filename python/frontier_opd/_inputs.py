@@ -76,13 +76,24 @@ def inputs(data: Data, role: Role, reading: Reading) -> list[Input]:
     return [part for part in found if part is not None]
 
 
-def table_rows(data: Any) -> Any:
+def table_rows(data: Any, labels: Iterable[str] = LABELS) -> Any:
     """The rows of a pandas, polars or pyarrow table as dicts. Anything else is returned as it is."""
     if _is_a(data, "pandas", "DataFrame"):
-        return data.to_dict("records")
-    if _is_a(data, "polars", "DataFrame"):
-        return data.iter_rows(named=True)
-    return data.to_pylist() if _is_a(data, "pyarrow", "Table") or _is_a(data, "pyarrow", "RecordBatch") else data
+        # As in its Arrow stream, an index with a name is a column.
+        named = [name for name in data.index.names if name is not None and name not in data.columns]
+        data = data.reset_index(named) if named else data
+        names, rows = data.columns, data.to_dict("records")
+    elif _is_a(data, "polars", "DataFrame"):
+        names, rows = data.columns, data.iter_rows(named=True)
+    elif _is_a(data, "pyarrow", "Table") or _is_a(data, "pyarrow", "RecordBatch"):
+        names, rows = data.column_names, data.to_pylist()
+    else:
+        return data
+    # In the rows, every float is a float64.
+    for label in labels:
+        if label in names:
+            refuse_rounded(label, data[label])
+    return rows
 
 
 def _unreadable(data: object, role: Role) -> TypeError:
@@ -105,24 +116,21 @@ def _file_or_table(data: Any, name: str, role: Role, reading: Reading) -> Input 
         tables = data.with_format("arrow").iter(batch_size=4096)
         batches = (batch for table in tables for batch in table.to_batches())
         data = sys.modules["pyarrow"].RecordBatchReader.from_batches(data.data.schema, batches)
-    if not hasattr(data, "__arrow_c_stream__"):
-        return from_rows(table_rows(data), name, role, reading) if _is_a(data, "pandas", "DataFrame") else None
-    try:
-        stream = data.__arrow_c_stream__()
-    except (ImportError, TypeError, ValueError, OverflowError, NotImplementedError):
-        # pandas needs pyarrow for this, and has cells that Arrow cannot hold, such as tensors.
-        if not _is_a(data, "pandas", "DataFrame"):
-            raise
-        return from_rows(table_rows(data), name, role, reading)
-    return Input.arrow(name, stream)
+    if _is_a(data, "pandas", "DataFrame"):
+        try:
+            return Input.arrow(name, data.__arrow_c_stream__())
+        except (AttributeError, ImportError, TypeError, ValueError, OverflowError, NotImplementedError):
+            # The stream needs pandas 2.2 and pyarrow, and a DataFrame can hold what Arrow cannot, such as tensors.
+            return from_rows(table_rows(data, reading.sources(*LABELS)), name, role, reading)
+    return Input.arrow(name, data.__arrow_c_stream__()) if hasattr(data, "__arrow_c_stream__") else None
 
 
 def from_rows(rows: list[Any], name: str, role: Role, reading: Reading) -> Input:
-    """Dicts. Log-probs go as arrays where they can, since printing them as JSON takes ten times as long."""
+    """Dicts. Log-probs go as arrays where they can, since printing them as JSON is far slower."""
     arrays = _packed(rows, reading) if role == "rollouts" and not reading.keep_records else {}
     if not arrays:
         return Input.json(name, _lines(rows, name, reading))
-    packed = arrays.keys() - {"offsets"} | {BULKY} - set(reading.fields.values())
+    packed = (arrays.keys() - {"offsets"}) | ({BULKY} - set(reading.fields.values()))
     others = [{key: value for key, value in row.items() if key not in packed} for row in rows]
     return Input.arrays(name, _lend(arrays), _lines(others, name, reading))
 

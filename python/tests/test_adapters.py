@@ -4,6 +4,7 @@ A token's log-prob is a function of its id, and ids are not evenly spaced, so an
 """
 
 import json
+import textwrap
 from enum import Enum
 from types import SimpleNamespace
 
@@ -277,7 +278,7 @@ def test_slime_sample_without_a_teacher_is_an_error():
         adapters.from_slime([sample([1], [5], None, teacher_log_probs=None)])
 
 
-def test_slime_dumps_line_up():
+def test_slime_dumps_line_up(tmp_path, monkeypatch):
     samples = list(map(sample, PROMPTS, RESPONSES, MASKS))
     names = {"response_lengths": "response_length", "loss_masks": "loss_mask", "log_probs": "rollout_log_probs"}
     names |= {"tokens": "tokens", "teacher_log_probs": "teacher_log_probs"}
@@ -285,6 +286,17 @@ def test_slime_dumps_line_up():
     columns = {name: [fields[name] for fields in trained] for name in names} | {"partition": [0]}
     for dump in ({"samples": samples}, {"samples": trained}, {"rollout_data": columns}, columns):
         assert_aligned(adapters.from_slime(dump))
+    # The reader never loads a pickle, and its message has the lines that convert one.
+    monkeypatch.chdir(tmp_path)
+    replied = [fields | {"teacher_log_probs": None, "reward": sglang_reply(fields["tokens"])} for fields in samples]
+    for dump in ({"samples": replied}, {"samples": trained}, {"rollout_data": columns}):
+        torch.save({"rollout_id": 0, **dump}, "dump.pt")
+        with pytest.raises(ValueError, match="this is a pickle") as raised:
+            fo.read_rollouts("dump.pt")
+        exec(textwrap.dedent(str(raised.value).split("\n", 1)[1]), {})
+        rows = fo.read_rollouts("converted.jsonl", needs="scores", keep_records=True).records
+        assert_aligned([[row[name] for row in rows] for name in ("student_logp", "teacher_logp", "mask")])
+        (tmp_path / "converted.jsonl").unlink()
     both = [fields | {"rollout_log_probs": fields["log_probs"] - 1} for fields in trained]
     assert_aligned(adapters.from_slime(both, student="log_probs"))
 

@@ -1,6 +1,7 @@
 """Every case of tests/cases, through every door."""
 
 import json
+import re
 
 import pytest
 from doors import DOORS, CannotHoldError, table
@@ -28,12 +29,12 @@ class Case:
                 case flag:
                     self.rules[flag[2:].replace("-", "_")] = json.loads(flags.pop(0))
 
-    def assert_outcome(self, run):
+    def assert_outcome(self, run, error=ValueError):
         if "error" in self.expected:
-            with pytest.raises(ValueError) as raised:
+            with pytest.raises(error) as raised:
                 run()
-            # Ray puts a traceback before the message.
-            message = str(getattr(raised.value, "cause", raised.value))
+            # Ray wraps the message in a traceback, whose file names and line numbers could hold any word.
+            message = re.search(r"(?:Value|InvalidResponse)Error: (.*)", raised.exconly())[1]
             assert all(word in message for word in self.expected["error"]), message
             return
         rows = [{name: None if value != value else value for name, value in row.items()} for row in run()]
@@ -92,4 +93,4 @@ def test_case_on_ray(folder, ray):
         ids = {name: [row[name] for row in rows] for name in ("task", "trajectory", "turn")}
         return case.verdicts([row["agreement"] for row in rows], ids, table(case.trials))
 
-    case.assert_outcome(run)
+    case.assert_outcome(run, ray.exceptions.RayTaskError)

@@ -1,4 +1,4 @@
-"""Tables and their files, as pyarrow, pandas, polars and `datasets` really make them."""
+"""Tables of pyarrow, pandas, polars and `datasets`, in memory and saved by this package."""
 
 import numpy as np
 import pytest
@@ -16,23 +16,6 @@ datasets = pytest.importorskip("datasets")
 ROLLOUTS, TRIALS = read_lines(DATA / "rollouts.jsonl"), read_lines(DATA / "trials.jsonl")
 
 
-def written(write):
-    def door(rows, path):
-        write(rows, str(path))
-        return path
-
-    return door
-
-
-def ipc(new_writer, compression=None):
-    def write(rows, path):
-        options = pa.ipc.IpcWriteOptions(compression=compression)
-        with new_writer(path, table(rows).schema, options=options) as writer:
-            writer.write_table(table(rows), max_chunksize=50)
-
-    return written(write)
-
-
 def frame(rows):
     return pd.DataFrame(rows).astype({"task": "category"})
 
@@ -45,43 +28,30 @@ def dataset(rows):
     return datasets.Dataset.from_list(rows)
 
 
-def saved_to_disk(rows, path):
-    dataset(rows).save_to_disk(path, num_shards=2)
-    return sorted(path.glob("*.arrow"))
+def saved(make):
+    def door(rows, path):
+        fo.save_records(path := path.with_suffix(".parquet"), make(rows))
+        return path
+
+    return door
 
 
-WRITERS = {
-    "pyarrow parquet": written(lambda rows, path: pq.write_table(table(rows), path, row_group_size=40)),
-    "pyarrow parquet, zstd, pages v2": written(
-        lambda rows, path: pq.write_table(table(rows), path, compression="zstd", data_page_version="2.0")
-    ),
-    "pyarrow parquet, gzip, no Arrow schema": written(
-        lambda rows, path: pq.write_table(table(rows), path, compression="gzip", store_schema=False)
-    ),
-    "pyarrow file": ipc(pa.ipc.new_file),
-    "pyarrow stream": ipc(pa.ipc.new_stream, "zstd"),
+TABLES = {
     "pyarrow reader": lambda rows, _: pa.RecordBatchReader.from_batches(
         table(rows).schema, (batch for batch in table(rows).to_batches(7))
     ),
     "pyarrow slices": lambda rows, _: [table(rows)[:9], table(rows)[9:].to_batches()[0]],
     "pandas": lambda rows, _: frame(rows),
-    "pandas parquet": written(lambda rows, path: frame(rows).to_parquet(path)),
-    "pandas feather": written(lambda rows, path: frame(rows).to_feather(path)),
     "polars": lambda rows, _: polars(rows),
-    "polars parquet": written(lambda rows, path: polars(rows).write_parquet(path)),
-    "polars file": written(lambda rows, path: polars(rows).write_ipc(path, compression="lz4")),
-    "polars stream": written(lambda rows, path: polars(rows).write_ipc_stream(path)),
     "datasets": lambda rows, _: dataset(rows),
     "datasets, reordered": lambda rows, _: dataset(rows[::-1]).select(range(len(rows))[::-1]).with_format("numpy"),
     "datasets, transformed": lambda rows, _: dataset([{"n": n} for n in range(len(rows))]).with_transform(
         lambda batch: {name: [rows[n].get(name) for n in batch["n"]] for name in rows[0]}
     ),
     "datasets, iterable": lambda rows, _: dataset(rows).to_iterable_dataset(),
-    "datasets parquet": written(lambda rows, path: dataset(rows).to_parquet(path)),
-    "datasets on disk": saved_to_disk,
-    "save_records parquet": lambda rows, path: (
-        fo.save_records(path := path.with_suffix(".parquet"), polars(rows)) or path
-    ),
+    "pyarrow, saved": saved(table),
+    "pandas, saved": saved(lambda rows: frame(rows).set_index("turn")),
+    "polars, saved": saved(polars),
 }
 
 
@@ -96,10 +66,10 @@ def outcome(rollouts, trials):
 EXPECTED = outcome(DATA / "rollouts.jsonl", DATA / "trials.jsonl")
 
 
-@pytest.mark.parametrize("writer", WRITERS)
-def test_every_writer_gives_the_result_of_json_lines(writer, tmp_path):
-    write = WRITERS[writer]
-    assert outcome(write(ROLLOUTS, tmp_path / "rollouts"), write(TRIALS, tmp_path / "trials")) == EXPECTED
+@pytest.mark.parametrize("kind", TABLES)
+def test_every_table_gives_the_result_of_json_lines(kind, tmp_path):
+    make = TABLES[kind]
+    assert outcome(make(ROLLOUTS, tmp_path / "rollouts"), make(TRIALS, tmp_path / "trials")) == EXPECTED
 
 
 STUDENT, TEACHER, MASK = sample()
@@ -151,3 +121,12 @@ def test_a_stream_that_fails_midway_gives_no_result():
 
     with pytest.raises(ValueError, match="the disk is gone"):
         fo.read_rollouts(pa.RecordBatchReader.from_batches(table(ROLLOUTS).schema, batches()))
+
+
+@pytest.mark.parametrize("make", [pa.table, pd.DataFrame, pl.DataFrame])
+def test_ids_that_a_narrow_float_may_have_rounded_are_refused(make, tmp_path):
+    given = make({"student_logp": [[-1.0]], "teacher_logp": [[-2.0]], "task": np.float32([2**24 + 1])})
+    with pytest.raises(ValueError, match="task is float32"):
+        fo.save_records(tmp_path / "x.jsonl", given)
+    with pytest.raises(ValueError, match="row 0: task must be"):
+        fo.read_rollouts(given, needs="ids")
