@@ -28,7 +28,7 @@ Data: TypeAlias = Any
 Role: TypeAlias = Literal["rollouts", "trials"]
 
 _SIDES = ("student_logp", "teacher_logp")
-_PER_TOKEN = (*_SIDES, "mask", "token_ids", "student_token_ids", "teacher_token_ids")
+PER_TOKEN = (*_SIDES, "mask", "token_ids", "student_token_ids", "teacher_token_ids")
 BULKY = "student_prompt_ids"
 """No rule reads this field, and it grows with the square of a trajectory's length."""
 
@@ -141,7 +141,7 @@ def _lines(rows: Iterable[Any], name: str, reading: Reading) -> bytes:
 
 
 def _lend(arrays: Mapping[str, NDArray[Any]]) -> list[Array]:
-    return [Array.from_numpy(name, np.require(array, requirements="C"), False) for name, array in arrays.items()]
+    return [Array.from_numpy(str(name), np.require(array, requirements="C"), False) for name, array in arrays.items()]
 
 
 def _packed(rows: list[Any], reading: Reading) -> dict[str, NDArray[Any]]:
@@ -150,7 +150,7 @@ def _packed(rows: list[Any], reading: Reading) -> dict[str, NDArray[Any]]:
         return {}
     sides, arrays = reading.sources(*_SIDES), {}
     lengths: list[int] | None = None
-    for source in reading.sources(*_PER_TOKEN):
+    for source in reading.sources(*PER_TOKEN):
         kinds = "fiu" if source in sides else "fiub" if [source] == reading.sources("mask") else "iu"
         parts = _number_rows(rows, source, kinds)
         if parts is not None and lengths in (None, its_lengths := list(map(len, parts))):
@@ -199,7 +199,7 @@ def _from_arrays(columns: Mapping[str, Any], name: str, reading: Reading) -> Inp
     student, teacher, offsets, lengths = reading.sources(*_SIDES, "offsets", "lengths")
     arrays = {side: _as_array(side, columns[side], np.float64) for side in (student, teacher)}
     is_packed = arrays[student].ndim == 1
-    arrays_even_as_lists = [offsets, lengths, *(reading.sources(*_PER_TOKEN) if is_packed else ())]
+    arrays_even_as_lists = [offsets, lengths, *(reading.sources(*PER_TOKEN) if is_packed else ())]
     for key, values in columns.items():
         is_dense = is_array(values) and not isinstance(values, Mapping) and not is_ragged(values)
         if key not in arrays and (is_dense or (key in arrays_even_as_lists and is_list(values))):

@@ -15,7 +15,7 @@ from . import _native
 from ._arrays import OnInvalid
 from ._columns import count, floats
 from ._frontier import Candidate, limits
-from ._inputs import Reading, from_rows
+from ._inputs import PER_TOKEN, Reading, from_rows
 from ._scores import Status
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def response_scores(
         fields: Your own column names, such as `{"mask": "action_mask"}`. "" says there is none.
         on_invalid: "skip" gives an invalid response its status instead of failing the job.
     """
-    reading = Reading(needs="scores", fields=_read_fields(fields), on_invalid=on_invalid)
+    reading = Reading(needs="scores", fields=_without(fields, "disagreement"), on_invalid=on_invalid)
     _native.score_block(_block(pa.table({}), reading), reading)  # Refuses a bad option now, not in a worker.
 
     def score_responses(table: Any) -> Any:
@@ -78,7 +78,8 @@ def select_frontier(
     """
     score_name = (fields or {}).get("disagreement", "disagreement")
     reading = Reading(
-        fields=_read_fields(fields),
+        # By now the columns of tokens may have been dropped.
+        fields=_without(fields, "disagreement", "lengths", *PER_TOKEN),
         single_task=single_task,
         assume_eligible=assume_eligible,
         allow_suspect=allow_suspect,
@@ -106,8 +107,8 @@ def select_frontier(
     return visits.map_batches(select_among, batch_format="pyarrow", batch_size=None)
 
 
-def _read_fields(fields: Mapping[str, str] | None) -> dict[str, str]:
-    return {name: source for name, source in (fields or {}).items() if name != "disagreement"}
+def _without(fields: Mapping[str, str] | None, *names: str) -> dict[str, str]:
+    return {name: source for name, source in (fields or {}).items() if name not in names}
 
 
 def _block(table: Any, reading: Reading) -> _native.Input:

@@ -103,7 +103,7 @@ def test_the_guard_sees_all_blocks_together(ray):
     scored = scored.drop_columns(["student_logp", "teacher_logp"])
     with pytest.raises(Exception, match=r"(?s)shifted.*allow_suspect="):
         on_ray.select_frontier(scored).materialize()
-    assert on_ray.select_frontier(scored, allow_suspect=True).count() == 32
+    assert on_ray.select_frontier(scored, fields={"student_logp": "student_logp"}, allow_suspect=True).count() == 32
 
 
 def test_cells_that_ray_has_pickled(ray):
