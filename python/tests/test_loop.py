@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from loop_world import TEACHER_TOKEN, Line, Student, Teacher, actions, after_bridge, make_loop, verdicts
+from loop_world import GAPS, TEACHER_TOKEN, Line, Student, Teacher, actions, after_bridge, make_loop, verdicts
 
 import frontier_opd as fo
 from frontier_opd.loop import BridgeLoop, Options, Response, Spent, Step
@@ -29,10 +29,13 @@ def test_helpful_bridges_are_accepted_with_the_right_gain():
 def test_pool_has_every_student_turn_then_accepted_bridges_only():
     result = make_loop(trajectories=2, margin=0.4375).run()
     assert verdicts(result) == ["below_margin", "accepted", "below_margin", "accepted"]
-    assert result.pool[:16] == [row | {"source": "student"} for row in result.rollouts]
-    assert [(row["source"], row["state"], row["action"]) for row in result.pool[16:]] == [
-        ("bridge", "at 1", "leap"),
-        ("bridge", "at 0", "leap"),
+    gaps = [GAPS.get(row["turn"], 0) for row in result.rollouts]
+    added = [{"source": "student", "disagreement": gap, "agreement": -gap, "status": "ok"} for gap in gaps]
+    assert result.pool[:16] == [row | more for row, more in zip(result.rollouts, added, strict=True)]
+    names = ("source", "state", "action", "agreement", "trial", "gain")
+    assert [tuple(row[name] for name in names) for row in result.pool[16:]] == [
+        ("bridge", "at 1", "leap", -0.25, 1, 1.75 / 4),
+        ("bridge", "at 0", "leap", -0.25, 3, 1.875 / 4),
     ]
     assert result.summary().splitlines() == [
         "Tasks: 1, with 4 frontier states",
@@ -266,16 +269,16 @@ def test_missing_turn_fails_later_replays_and_shortens_earlier_windows():
     [
         ({"action": None}, "row 1: it has no action"),
         ({"action": 3}, "row 1: an action is text"),
-        ({"valid_actions": None}, "row 1: it has no valid_actions"),
-        ({"mask": None, "loss_mask": [1, 0]}, "row 1: it has loss_mask but no mask"),
-        ({"mask": None, "lossMasks": [1, 0]}, "row 1: it has lossMasks but no mask"),
-        ({"mask": None, "info": {"loss_mask": [1, 0]}}, "row 1: it has info.loss_mask but no mask"),
-        ({"mask": None, "lengths": 1}, "line 2: lengths is 1"),
-        ({"token_ids": [1, 2, 3]}, "row 1: it has 3 token_ids for 2 log-probs"),
+        ({"valid_actions": None}, "row 1: valid_actions must be"),
+        ({"mask": None, "loss_mask": [1, 0]}, "row 1: there is no mask, but there is loss_mask"),
+        ({"mask": None, "lossMasks": [1, 0]}, "row 1: there is no mask, but there is lossMasks"),
+        ({"mask": None, "info": {"loss_mask": [1, 0]}}, "row 1: there is no mask, but there is info.loss_mask"),
+        ({"lengths": 3}, "row 1: lengths is 3"),
+        ({"token_ids": [1, 2, 3]}, "row 1: mask has 2 values for 3 tokens"),
         ({"extra": object()}, "row 1: object is not JSON"),
-        ({"task": 1.5}, "row 1: a task is text or an integer"),
+        ({"task": 1.5}, "row 1: task must be text or an exact integer"),
         ({"turn": 0}, "turn 0"),
-        ({"teacher_logp": [-1, -9999]}, "response 1, token 1"),
+        ({"teacher_logp": [-1, -9999]}, "row 1: token 1"),
     ],
 )
 def test_bad_rollouts_are_refused_before_any_turn(change, message):
@@ -329,6 +332,7 @@ def test_one_environment_cannot_play_two_episodes_at_once():
         (lambda: Options(min_score=math.nan), "min_score"),
         (lambda: Options(on_invalid="ignore"), "on_invalid"),
         (lambda: make_loop(tasks=["a", "a"]), "task 'a' is given twice"),
+        (lambda: make_loop(tasks=[1, "1"]), "allow_suspect"),
         (lambda: make_loop(tasks="boil"), "not one string"),
         (lambda: make_loop(tasks=[("boil", 0)]), "a task is text or an integer"),
         (lambda: BridgeLoop(Line, Student(), Teacher()), "either tasks or rollouts"),

@@ -120,7 +120,7 @@ def test_suspect_log_probs_give_no_pool(tmp_path, slip, title, where, file, brid
     student, teacher = models_with_a_slip(slip, where)
     loop = make_loop(student, teacher)
     for _ in range(2):
-        with pytest.raises(ValueError, match=rf"{title}: {file}\.jsonl, line 1"):
+        with pytest.raises(ValueError, match=rf"(?s)^{file}, row 0.*{title}"):
             loop.run(tmp_path)
     assert (teacher.turns, loop.result().pool, (tmp_path / "pool.jsonl").exists()) == (bridges, [], False)
     assert len(read((tmp_path / "rollouts.jsonl").read_text())) == 8

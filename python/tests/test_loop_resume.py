@@ -86,9 +86,9 @@ def test_ctrl_c_at_any_instruction(tmp_path, unbroken, workers):
         Run(workers=workers).loop.run(tmp_path / "count")
     for moment in random.Random(workers).sample(range(1, count[0]), 40):
         run, folder = Run(workers=workers), tmp_path / str(moment)
-        with suppress(KeyboardInterrupt), at_instruction(moment, press):
+        with suppress(KeyboardInterrupt), at_instruction(moment, press) as ran:
             run.loop.run(folder)
-            pytest.fail(f"the run was not interrupted at {moment}")
+            pytest.fail(f"the run was not interrupted at {moment} of {ran}")
         assert run.loop.run(folder) == LoopResult.load(folder) == result
         assert 0 <= run.turns - turns <= 2
 

@@ -71,14 +71,15 @@ def test_own_fields_with_the_new_names_win():
     assert "rollouts/reward" not in result.metrics()
 
 
-def test_no_info_is_taken_for_a_mask_or_a_length():
+def test_no_info_or_own_field_is_taken_for_a_mask_or_a_length():
     info = {"action_mask": [1, 0, 1], "lengths": 1, "response_length": 1, "student_logp": [0], "half": "\ud83d"}
 
     class Informative(Line):
         def step(self, action):
             return Step(super().step(action).observation, True, info=info)
 
-    result = make_loop(environment=Informative).run()
+    student = Student(lambda c: Response("walk", [c.observation] * 2, fields={"num_tokens": 1, "loss_mask": [0, 1]}))
+    result = make_loop(student, environment=Informative).run()
     assert (result.verdicts, result.pool[-1]["info"]) == (make_loop().run().verdicts, info)
 
 

@@ -123,7 +123,8 @@ class Episode(ABC):
                 # The student's own field wins. The teacher's would hold the teacher's prompt.
                 if played.role == "teacher" or "student_prompt_ids" not in row:
                     row["student_prompt_ids"] = prompt
-            row |= {"token_ids": response.token_ids, "mask": mask_of(response)}
+            # With `lengths` there, no reader takes a field of the user's, such as `response_length`, for it.
+            row |= {"token_ids": response.token_ids, "mask": mask_of(response), "lengths": len(response.token_ids)}
             rows.append(row | {f"{role}_logp": played.logp[role] for role in self.unscored})
         return rows
 

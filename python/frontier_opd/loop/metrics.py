@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from .. import Verdict
-from . import rows
+from .. import Verdict, read_rollouts
 from .plain import Id, Row
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ def _episodes(rollouts: list[Row]) -> dict[str, float | None]:
     for row in sorted(rollouts, key=lambda row: row["turn"]):
         episodes[row["task"], row["trajectory"]].append(row)
 
-    def over_episodes(name: str, of_episode: Any) -> float | None:
+    def over_episodes(name: str, of_episode: Callable[[list[float]], float]) -> float | None:
         """An episode that gave no value counts as 0, unless none gave any."""
         given = [_numbers(row.get(name) for row in turns) for turns in episodes.values()]
         return _mean(of_episode(values) if values else 0 for values in given) if any(given) else None
@@ -46,12 +45,12 @@ def _episodes(rollouts: list[Row]) -> dict[str, float | None]:
 
 
 def _method(result: LoopResult) -> dict[str, float | None]:
-    scores = rows.scores(result.rollouts)
+    scores = read_rollouts(result.rollouts, needs="scores", on_invalid="skip").scores if result.rollouts else None
     verdicts = Counter(row["verdict"] for row in result.verdicts)
     sources = Counter(row["source"] for row in result.pool)
     return {
-        "scores/disagreement": _mean(scores.disagreement.tolist()),
-        "scores/agreement": _mean(scores.agreement.tolist()),
+        "scores/disagreement": None if scores is None else _mean(scores.disagreement.tolist()),
+        "scores/agreement": None if scores is None else _mean(scores.agreement.tolist()),
         "scores/frontier": _mean(row["score"] for row in result.frontier),
         "scores/gain": _mean(row["gain"] for row in result.verdicts),
         **{f"verdicts/{verdict.value}": verdicts[verdict.value] for verdict in Verdict},

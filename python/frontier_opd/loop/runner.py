@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
-import json
 import os
 import reprlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import rows
+from .._pool import judge
 from .episode import Episode
 from .folder import Folder
+from .inputs import adopt, digest, task_names
 from .journal import Journal
 from .models import Models
 from .options import Options, other_setting
-from .plain import Id, Row, as_id
+from .plain import Id, Row
 from .player import Player
 from .protocols import Environment, Model, Observation
 from .result import LoopResult, Spent, write
+from .selector import frontier
 from .work import Work
 
 Progress = Callable[[int, int], object]
@@ -59,13 +58,11 @@ class BridgeLoop:
         self._options = options = options or Options()
         self._models = Models(student, teacher, options)
         self._player = Player(make_environment, self._models, options)
-        self._tasks = [] if tasks is None else _task_names(tasks)
-        self._given = [] if rollouts is None else rows.adopt(rollouts)
-        # Bad rollouts are refused here, not in `run`.
-        self._given_frontier = None if rollouts is None else self._select(self._given)
+        self._tasks = [] if tasks is None else task_names(tasks, options)
+        self._given = [] if rollouts is None else adopt(rollouts, options)
         self._settings: Row = {
             "tasks": None if tasks is None else self._tasks,
-            "rollouts": None if rollouts is None else _digest(self._given),
+            "rollouts": None if rollouts is None else digest(self._given),
             "teacher": teacher is not None,
             **options.settings(),
         }
@@ -120,7 +117,7 @@ class BridgeLoop:
             work = self._work()
             if work.frontier is None:
                 self._play_episodes(work, work.rollouts, progress)
-                states = self._select(work.rollout_rows()) if self._given_frontier is None else self._given_frontier
+                states = frontier(work.rollout_rows(), self._options) if self._models.scorers else []
                 work.record([{"event": "frontier", "states": states}])
             self._play_episodes(work, work.trials, progress)
             self._finished = self._result(work, finished=True)
@@ -132,23 +129,20 @@ class BridgeLoop:
         for _ in self._player.rounds(work, episodes):
             progress(work.played, work.most)
 
-    def _select(self, rollouts: Sequence[Row]) -> list[Row]:
-        if not self._models.scorers:
-            return []
-        frontier = rows.select(rollouts, self._options)
-        rows.refuse_suspect(rollouts, [], self._options)
-        return frontier
-
     def _result(self, work: Work, *, finished: bool) -> LoopResult:
-        rollouts = work.rollout_rows()
+        rollouts, options = work.rollout_rows(), self._options
         settled = [trial for trial in work.trials if trial.settled]
         trials = [trial.row() for trial in settled]
-        verdicts: list[Row] = []
-        pool: list[Row] = []
-        if self._models.scorers:
-            if finished:
-                rows.refuse_suspect(rollouts, trials, self._options)
-            verdicts, pool = rows.judge(rollouts, trials, self._options)
+        verdicts, pool = judge(
+            rollouts if self._models.scorers else [],
+            trials,
+            on_invalid=options.on_invalid,
+            # An unfinished result has no pool to protect, and is how the user sees what the checks refused.
+            allow_suspect=options.allow_suspect if finished else True,
+            continuation_horizon=options.continuation_horizon,
+            bridge_horizon=options.bridge_horizon,
+            margin=options.margin,
+        )
         spent = Spent.of(
             sum(rollout.spent for rollout in work.rollouts),
             [trial.spent for trial in settled],
@@ -213,7 +207,7 @@ class BridgeLoop:
         """The first release saved no settings, and saved after an exception too. So go by the lists."""
         options = self._options
         if self._settings["tasks"] is None:
-            same_rollouts = _digest(result.rollouts) == self._settings["rollouts"]
+            same_rollouts = digest(result.rollouts) == self._settings["rollouts"]
         else:
             played = {(row["task"], row["trajectory"]) for row in result.rollouts}
             same_rollouts = played == {(task, n) for task in self._tasks for n in range(options.trajectories)}
@@ -221,28 +215,9 @@ class BridgeLoop:
         return (
             same_rollouts
             and bool(result.pool) == bool(result.rollouts)
-            and result.frontier == rows.select(result.rollouts, options)
+            and result.frontier == frontier(result.rollouts, options)
             and len(result.trials) == len(result.frontier)
             and all(
                 row["gain"] is None or row["accepted"] == (row["gain"] >= options.margin) for row in result.verdicts
             )
         )
-
-
-def _task_names(tasks: Iterable[Id]) -> list[Id]:
-    if isinstance(tasks, str):
-        raise TypeError("tasks must be a collection of tasks, not one string")
-    names = [as_id(task, "a task") for task in tasks]
-    if repeated := [task for task, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"task {repeated[0]!r} is given twice; for more rollouts of it, raise trajectories")
-    # A set of texts has another order in each process.
-    return (
-        sorted(names, key=lambda task: (isinstance(task, str), task)) if isinstance(tasks, (set, frozenset)) else names
-    )
-
-
-def _digest(rollouts: Sequence[Row]) -> str:
-    digest = hashlib.sha256()
-    for row in rollouts:
-        digest.update(json.dumps(row, sort_keys=True).encode())
-    return digest.hexdigest()

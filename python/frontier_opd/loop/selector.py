@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import Candidate, select_frontier
+from .. import Candidate, read_rollouts, select_frontier
 from .options import Options
 from .plain import Id, Row
 
@@ -30,20 +30,23 @@ class RandomSelector:
         return [generator.choice(by_state[state]) for state in states]
 
 
-def frontier(rollouts: Sequence[Row], disagreement: Any, columns: dict[str, Any], options: Options) -> list[Row]:
-    """Return the chosen states, as `select` writes them. `columns` are those that `select_frontier` takes."""
+def frontier(rollouts: list[Row], options: Options) -> list[Row]:
+    """Return the chosen states, as `select` writes them. Suspect log-probs are refused."""
+    if not rollouts:
+        return []
+    read = read_rollouts(rollouts, on_invalid=options.on_invalid, allow_suspect=options.allow_suspect)
 
     def rank(states: Sequence[Any], budget: int, min_score: float | None) -> list[Candidate]:
         return select_frontier(
-            disagreement,
-            **columns | {"state": states},
+            read.scores.disagreement,
+            **read.visits | {"state": states},
             budget=budget,
             bridge_horizon=options.bridge_horizon,
             continuation_horizon=options.continuation_horizon,
             min_score=min_score,
         )
 
-    states = columns["state"]
+    states = read.visits["state"]
     if options.selector is None or options.budget == 0:
         return [candidate._asdict() for candidate in rank(states, options.budget, options.min_score)]
 
@@ -53,9 +56,8 @@ def frontier(rollouts: Sequence[Row], disagreement: Any, columns: dict[str, Any]
     tasks: dict[Id, list[Row]] = defaultdict(list)
     for visit in sorted(eligible, key=lambda visit: visit.row):
         if state := offered.get((visit.task, states[visit.row])):
-            ids = {"task": visit.task, "trajectory": visit.trajectory, "turn": visit.turn, "state": state.state}
             scores = {"row": visit.row, "disagreement": visit.score, "score": state.score}
-            tasks[visit.task].append(rollouts[visit.row] | ids | scores)
+            tasks[visit.task].append(rollouts[visit.row] | scores)
 
     chosen = []
     for task, visits in tasks.items():

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from itertools import product
 
 from .episode import Episode, Rollout, Trial
+from .inputs import response_of
 from .journal import Journal
 from .options import Options
 from .plain import Id, Row
-from .protocols import RESERVED, Response, Role
+from .protocols import Role
 
 
 class Work:
@@ -78,18 +79,9 @@ class Work:
         for start in frontier:
             indices = trajectories[start["task"], start["trajectory"]]
             at = indices.index(start["row"])
-            history = [(rows[i], collected[i] if collected else _response(rows[i])) for i in indices[:at]]
+            history = [(rows[i], collected[i] if collected else response_of(rows[i])) for i in indices[:at]]
             window = [rows[i] for i in indices[at:]]
             self.trials.append(Trial(len(self.rollouts) + len(self.trials), start, history, window, self._options))
         self.frontier = frontier
         self._episodes += self.trials
         self.most += sum(trial.limit for trial in self.trials if not trial.finished) - self._kept_for_trials
-
-
-def _response(row: Row) -> Response:
-    """Return what the models see of a turn of rollouts that the loop did not collect."""
-    fields = {name: value for name, value in row.items() if name not in RESERVED}
-    token_ids = row.get("token_ids")
-    if token_ids is None:
-        return Response(row["action"], (), fields=fields)
-    return Response(row["action"], token_ids, row.get("mask"), fields=fields)
