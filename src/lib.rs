@@ -94,6 +94,7 @@ pub mod io {
     pub use crate::dataset::decide::{accept, select};
     pub use crate::dataset::destination::Destination;
     pub use crate::dataset::distributed::{label_block, score_block};
+    pub use crate::dataset::folder::{GivenRules, Recorded};
     pub use crate::dataset::pool::{Pool, write_pool};
     pub use crate::dataset::{ReadOptions, holds_trials, read_both, read_rollouts, read_trials, scan_rollouts};
     pub use crate::formats::{

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use crate::Device;
+use crate::io::GivenRules;
 use crate::report::ReportOptions;
-use crate::{AcceptOptions, Device, SelectOptions};
 
 /// Scores student and teacher log-probs for on-policy distillation, picks the states where the student is
 /// furthest from the teacher, and judges the teacher's bridges.
@@ -23,6 +24,7 @@ Examples:
 
 Files are JSON Lines, JSON arrays, Parquet, Arrow, safetensors or npz, plain or under gzip or zstd.
 `-` is standard input.
+A folder that the bridge loop saved stands for its rollouts and trials, and brings the options of its run.
 Exit status: 0 done, 1 bad data or a failed device, 2 bad usage."
 )]
 pub struct Cli {
@@ -76,9 +78,16 @@ Example:
 
     /// Write one self-contained HTML page that shows the scores and decisions
     #[command(after_help = "\
-Example:
-  frontier-opd report rollouts.jsonl trials.jsonl -o report.html")]
+Examples:
+  frontier-opd report rollouts.jsonl trials.jsonl -o report.html
+  frontier-opd report step-*/ --text -o run.html")]
     Report(Report),
+
+    /// Print what the agent saw and did at each chosen state, and what came of it
+    #[command(after_help = "\
+Example:
+  frontier-opd explain step-007/ --task boil-0")]
+    Explain(Explain),
 
     /// Check scoring, selection and acceptance on seeded data
     #[command(after_help = "\
@@ -154,7 +163,7 @@ pub struct Accept {
 
 #[derive(Args)]
 pub struct Report {
-    /// Rollouts and, if there are any, trials
+    /// Rollouts and, if there are any, trials; or the loop's folders, as the steps of a run
     #[arg(required = true)]
     pub files: Vec<PathBuf>,
     /// The page to write. It is replaced only on success
@@ -163,6 +172,33 @@ pub struct Report {
     /// Mark a decision as close if a change of this many nats a token could turn it
     #[arg(long, value_name = "NATS", default_value_t = ReportOptions::default().close, value_parser = finite)]
     pub close: f64,
+    /// Put the chosen states' observations, actions and tokens in the page
+    #[arg(long)]
+    pub text: bool,
+    #[command(flatten)]
+    pub choice: Choice,
+    #[command(flatten)]
+    pub margin: Margin,
+    #[command(flatten)]
+    pub horizons: Horizons,
+    #[command(flatten)]
+    pub input: Input,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    /// A folder of the loop; or rollouts and, if there are any, trials
+    #[arg(required = true)]
+    pub files: Vec<PathBuf>,
+    /// The task to explain. By default, all
+    #[arg(long, allow_hyphen_values = true)]
+    pub task: Option<String>,
+    /// Text for people, or a line of JSON for each state
+    #[arg(long, default_value = "table")]
+    pub format: Format,
+    /// Write here. The file is replaced only on success
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
     #[command(flatten)]
     pub choice: Choice,
     #[command(flatten)]
@@ -187,9 +223,9 @@ pub struct Diagnostic {
 
 #[derive(Args)]
 pub struct Choice {
-    /// The most states chosen for a task
-    #[arg(long, value_name = "B", default_value_t = SelectOptions::default().budget)]
-    pub budget: usize,
+    /// The most states chosen for a task [default: the folder's, or 4]
+    #[arg(long, value_name = "B")]
+    pub budget: Option<usize>,
     /// The lowest state score that may be chosen, inclusive
     #[arg(long, value_name = "SCORE", allow_hyphen_values = true, value_parser = finite)]
     pub min_score: Option<f64>,
@@ -197,9 +233,9 @@ pub struct Choice {
 
 #[derive(Args)]
 pub struct Margin {
-    /// The least gain in agreement that is accepted
-    #[arg(long, default_value_t = AcceptOptions::default().margin, allow_hyphen_values = true, value_parser = finite)]
-    pub margin: f64,
+    /// The least gain in agreement that is accepted [default: the folder's, or 0]
+    #[arg(long, allow_hyphen_values = true, value_parser = finite)]
+    pub margin: Option<f64>,
 }
 
 #[derive(Args)]
@@ -207,24 +243,21 @@ pub struct Horizons {
     /// The most turns of a bridge. Selection assumes 1; trials are held to it only if it is given
     #[arg(long, value_name = "K")]
     pub bridge_horizon: Option<usize>,
-    /// The turns of a continuation
-    #[arg(long, value_name = "H", default_value_t = SelectOptions::default().continuation_horizon)]
-    pub continuation_horizon: usize,
+    /// The turns of a continuation [default: the folder's, or 3]
+    #[arg(long, value_name = "H")]
+    pub continuation_horizon: Option<usize>,
 }
 
 impl Horizons {
-    pub fn select(&self, choice: Option<&Choice>) -> SelectOptions {
-        let default = SelectOptions::default();
-        SelectOptions {
-            budget: choice.map_or(default.budget, |choice| choice.budget),
+    /// The rules that the command's flags give.
+    pub fn rules(&self, choice: Option<&Choice>, margin: Option<f64>) -> GivenRules {
+        GivenRules {
+            budget: choice.and_then(|choice| choice.budget),
             min_score: choice.and_then(|choice| choice.min_score),
-            bridge_horizon: self.bridge_horizon.unwrap_or(default.bridge_horizon),
+            bridge_horizon: self.bridge_horizon,
             continuation_horizon: self.continuation_horizon,
+            margin,
         }
-    }
-
-    pub fn accept(&self, margin: f64) -> AcceptOptions {
-        AcceptOptions { margin, bridge_horizon: self.bridge_horizon, continuation_horizon: self.continuation_horizon }
     }
 }
 
@@ -271,6 +304,7 @@ pub struct Output {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
+    #[value(alias = "text")]
     Table,
     #[value(alias = "json")]
     Jsonl,

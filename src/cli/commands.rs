@@ -4,57 +4,25 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::{BufWriter, Seek, Write};
 
 use super::args::{self, Format};
+use super::given::Trials;
 use super::rows::{Cell, Rows};
-use super::session::split_files;
+use super::tally::Tally;
 use super::{Done, is_closed_pipe};
 use crate::base::text::{counted, push_json};
 use crate::check::CheckOptions;
 use crate::io::Destination;
-use crate::io::{self, Needs, Pool, ReadOptions, Response, TrialRecord};
-use crate::report::ReportOptions;
-use crate::{Decision, Error, Result, Status, TurnId, Wording};
-
-/// Responses, counted for a summary.
-#[derive(Default)]
-struct Tally {
-    responses: usize,
-    tokens: u64,
-    unscored: BTreeMap<Status, usize>,
-}
-
-impl Tally {
-    fn add(&mut self, response: &Response) {
-        self.responses += 1;
-        self.tokens += u64::from(response.tokens);
-        if response.status != Status::Ok {
-            *self.unscored.entry(response.status).or_default() += 1;
-        }
-    }
-
-    fn of<'a>(rollouts: &'a [Response], trials: &'a [TrialRecord]) -> Self {
-        let mut tally = Self::default();
-        let played = trials.iter().flat_map(|trial| trial.bridge.iter().chain(&trial.continuation));
-        rollouts.iter().chain(played).for_each(|response| tally.add(response));
-        tally
-    }
-
-    fn describe(&self, options: ReadOptions) -> Result<String> {
-        let unscored: String =
-            self.unscored.iter().map(|(status, count)| format!(", {count} {}", status.name())).collect();
-        let (responses, tokens) = (counted(self.responses, "response"), counted(self.tokens, "token"));
-        Ok(format!("{responses} ({tokens}{unscored}) on {}", options.scoring.device.describe()?))
-    }
-}
+use crate::io::{self, GivenRules, Needs, Pool};
+use crate::{Decision, Result, TurnId, Wording};
 
 pub fn score(args: &args::Score) -> Result<Done> {
-    let mut options = args.input.options(&args.rollouts, Needs::Scores)?;
-    let (destination, format) = args.output.open(args.rollouts.iter().chain(&args.input.meta))?;
+    let (given, mut options) = args.input.open(&args.rollouts, Needs::Scores, Trials::None)?;
+    let (destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
     options.keep.gaps = args.gaps;
     // Rows and a bar would write over each other.
     options.progress.take_if(|_| destination.is_terminal);
     let names = ["row", "task", "trajectory", "turn", "tokens", "disagreement", "agreement", "status", "gaps"];
     let (mut rows, mut tally) = (Rows::new(destination, format, names), Tally::default());
-    io::scan_rollouts(&args.rollouts, &options, |response| {
+    io::scan_rollouts(&given.rollouts, &options, |response| {
         let labels = &response.labels;
         tally.add(&response);
         rows.push([
@@ -70,16 +38,17 @@ pub fn score(args: &args::Score) -> Result<Done> {
         ])
     })?;
     rows.finish()?;
-    Ok(Done::well(format!("Scored {}.", tally.describe(options)?)))
+    Ok(Done::well(format!("Scored {}.{}", tally.describe(options)?, given.unfinished())))
 }
 
 pub fn select(args: &args::Select) -> Result<Done> {
-    let mut options = args.input.options(&args.rollouts, Needs::States)?;
+    let (given, mut options) = args.input.open(&args.rollouts, Needs::States, Trials::None)?;
+    let rules = given.select(args.horizons.rules(Some(&args.choice), None))?;
     options.allow_suspect = args.guard.allow_suspect;
-    let (destination, format) = args.output.open(args.rollouts.iter().chain(&args.input.meta))?;
-    let rollouts = io::read_rollouts(&args.rollouts, &options)?;
+    let (destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
+    let rollouts = io::read_rollouts(&given.rollouts, &options)?;
     options.progress = None;
-    let frontier = io::select(&rollouts, &args.horizons.select(Some(&args.choice)))?;
+    let frontier = io::select(&rollouts, &rules)?;
 
     let names = ["task", "rank", "state", "score", "visits", "trajectories", "row", "trajectory", "turn"];
     let mut rows = Rows::new(destination, format, names);
@@ -101,14 +70,15 @@ pub fn select(args: &args::Select) -> Result<Done> {
     let tasks = runs.map(|run| &run[0].labels.task).collect::<HashSet<_>>().len();
     let without = match tasks - frontier.iter().filter(|state| state.rank == 1).count() {
         0 => String::new(),
-        _ if args.choice.budget == 0 => String::new(),
+        _ if rules.budget == 0 => String::new(),
         without => format!(
             " No state qualifies in {}: `frontier-opd check` says why visits are ineligible.",
             counted(without, "task")
         ),
     };
     let (states, tasks, read) = (counted(frontier.len(), "state"), counted(tasks, "task"), Tally::of(&rollouts, &[]));
-    Ok(Done::well(format!("Selected {states} in {tasks}, from {}.{without}", read.describe(options)?)))
+    let remarks = without + &given.own_selector() + &given.unfinished();
+    Ok(Done::well(format!("Selected {states} in {tasks}, from {}.{remarks}", read.describe(options)?)))
 }
 
 fn verdicts(decisions: &[Decision]) -> String {
@@ -121,13 +91,13 @@ fn verdicts(decisions: &[Decision]) -> String {
 }
 
 pub fn accept(args: &args::Accept) -> Result<Done> {
-    let mut options = args.input.options(&args.files, Needs::Ids)?;
+    let (given, mut options) = args.input.open(&args.files, Needs::Ids, Trials::Required)?;
+    let rules = given.accept(args.horizons.rules(None, args.margin.margin))?;
     options.allow_suspect = args.guard.allow_suspect;
-    let (rollouts, trials) = split_files(&args.files, &options.fields, true)?;
-    let (destination, format) = args.output.open(args.files.iter().chain(&args.input.meta))?;
-    let (rollouts, trials) = io::read_both(&rollouts, &trials, &options)?;
+    let (destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
+    let (rollouts, trials) = io::read_both(&given.rollouts, &given.trials, &options)?;
     options.progress = None;
-    let decisions = io::accept(&rollouts, &trials, &args.horizons.accept(args.margin.margin))?;
+    let decisions = io::accept(&rollouts, &trials, &rules)?;
 
     let mut rows = Rows::new(destination, format, ["task", "trajectory", "turn", "accepted", "verdict", "gain"]);
     for (trial, decision) in trials.iter().zip(&decisions) {
@@ -141,17 +111,18 @@ pub fn accept(args: &args::Accept) -> Result<Done> {
         ])?;
     }
     rows.finish()?;
-    Ok(Done::well(format!("{}, from {}.", verdicts(&decisions), Tally::of(&rollouts, &trials).describe(options)?)))
+    let read = Tally::of(&rollouts, &trials).describe(options)?;
+    Ok(Done::well(format!("{}, from {read}.{}", verdicts(&decisions), given.unfinished())))
 }
 
 pub fn pool(args: &args::Accept) -> Result<Done> {
-    let mut options = args.input.options(&args.files, Needs::Ids)?;
+    let (given, mut options) = args.input.open(&args.files, Needs::Ids, Trials::Required)?;
+    let rules = given.accept(args.horizons.rules(None, args.margin.margin))?;
     options.allow_suspect = args.guard.allow_suspect;
-    let (rollouts, trials) = split_files(&args.files, &options.fields, true)?;
-    let (mut destination, format) = args.output.open(args.files.iter().chain(&args.input.meta))?;
-    let rules = args.horizons.accept(args.margin.margin);
+    given.refuse_unfinished()?;
+    let (mut destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
     let mut write = |out: &mut (dyn FnMut(&str) -> Result<()> + Send)| {
-        let pool = io::write_pool(&rollouts, &trials, &options, &rules, out);
+        let pool = io::write_pool(&given.rollouts, &given.trials, &options, &rules, out);
         options.progress = None;
         pool
     };
@@ -202,45 +173,18 @@ fn print(mut destination: Destination, format: Format, json: &impl serde::Serial
 }
 
 pub fn check(args: &args::Check) -> Result<Done> {
-    let read = args.input.options(&args.files, Needs::States)?;
-    let (rollouts, trials) = split_files(&args.files, &read.fields, false)?;
-    let (destination, format) = args.output.open(args.files.iter().chain(&args.input.meta))?;
-    let options = CheckOptions {
-        read,
-        select: args.horizons.select(None),
-        accept: args.horizons.accept(0.0),
-        wording: Wording::Flags,
-    };
-    let checked = crate::check::check(&rollouts, &trials, &options)?;
+    let (given, read) = args.input.open(&args.files, Needs::States, Trials::Optional)?;
+    let (destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
+    // Only the horizons matter here.
+    let accept = given.accept(args.horizons.rules(None, Some(0.0)))?;
+    let (bridge_horizon, continuation_horizon) = (accept.bridge_horizon, Some(accept.continuation_horizon));
+    let select = GivenRules { bridge_horizon, continuation_horizon, ..GivenRules::default() }.select();
+    let options = CheckOptions { read, select, accept, wording: Wording::Flags };
+    let checked = crate::check::check(&given.rollouts, &given.trials, &options)?;
     drop(options);
     let findings: Vec<_> = checked.findings.iter().map(|finding| format!("{finding}\n")).collect();
     print(destination, format, &checked, &findings.join("\n"))?;
-    Ok(Done { summary: checked.summary(), passed: checked.passed })
-}
-
-pub fn report(args: &args::Report) -> Result<Done> {
-    let mut options = args.input.options(&args.files, Needs::States)?;
-    let (rollouts, trials) = split_files(&args.files, &options.fields, false)?;
-    let mut destination = Destination::open(args.output.as_deref(), args.files.iter().chain(&args.input.meta))?;
-    if destination.is_terminal {
-        return Err(Error::Argument("the report is an HTML page: name its file, as in -o report.html".into()));
-    }
-    destination.expect_text("an HTML page")?;
-    // The page shows what the guard would refuse.
-    options.allow_suspect = true;
-    let (rollouts, trials) = io::read_both(&rollouts, &trials, &options)?;
-    options.progress = None;
-    let (select, accept) = (args.horizons.select(Some(&args.choice)), args.horizons.accept(args.margin.margin));
-    let page = crate::report::report(&rollouts, &trials, &ReportOptions { select, accept, close: args.close })?;
-    destination.put(&page.html)?;
-    destination.commit()?;
-    let faults: String = page.faults.iter().map(|fault| format!("{fault}\n")).collect();
-    let (tasks, read) = (counted(page.tasks, "task"), Tally::of(&rollouts, &trials).describe(options)?);
-    let left_out = match page.tasks - page.drawn {
-        0 => String::new(),
-        undrawn => format!(" To stay under 10 MB, the page does not draw {}.", counted(undrawn, "task")),
-    };
-    Ok(Done::well(format!("{faults}Reported on {tasks}, from {read}.{left_out}")))
+    Ok(Done { summary: checked.summary() + &given.unfinished(), passed: checked.passed })
 }
 
 pub fn diagnostic(args: &args::Diagnostic) -> Result<Done> {

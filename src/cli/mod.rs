@@ -3,10 +3,13 @@
 mod args;
 mod bench;
 mod commands;
+mod given;
 #[cfg(unix)]
 mod interrupts;
+mod looking;
 mod rows;
 mod session;
+mod tally;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
@@ -53,7 +56,8 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         Command::Select(args) => commands::select(args),
         Command::Accept(args) => commands::accept(args),
         Command::Pool(args) => commands::pool(args),
-        Command::Report(args) => commands::report(args),
+        Command::Report(args) => looking::report(args),
+        Command::Explain(args) => looking::explain(args),
         Command::Bench(args) => bench::run(args),
         Command::Diagnostic(args) => commands::diagnostic(args),
     };

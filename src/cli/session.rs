@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 use super::args::{Format, Input, Output};
+use super::given::{Given, Trials};
 use crate::io::Destination;
-use crate::io::{Fields, Needs, Progress, ReadOptions, holds_trials};
+use crate::io::{Fields, Needs, Progress, ReadOptions};
 use crate::{Error, OnInvalid, Options, Result};
 
 impl Output {
@@ -23,26 +24,27 @@ impl Output {
 }
 
 impl Input {
-    /// The options for reading `files`. Dropping them clears their progress bar.
-    pub fn options(&self, files: &[PathBuf], needs: Needs) -> Result<ReadOptions> {
-        let all = || files.iter().chain(&self.meta);
-        if all().filter(|path| *path == Path::new("-")).count() > 1 {
+    /// What `paths` hold, and the options for reading it. Dropping those clears their progress bar.
+    pub fn open(&self, paths: &[PathBuf], needs: Needs, trials: Trials) -> Result<(Given, ReadOptions)> {
+        if paths.iter().chain(&self.meta).filter(|path| *path == Path::new("-")).count() > 1 {
             return Err(Error::Argument("standard input can be read only once".into()));
         }
         let mut fields = Fields::default();
         self.fields.iter().try_for_each(|(field, name)| fields.rename(field, name))?;
-        let on_invalid = if self.skip_invalid { OnInvalid::Skip } else { OnInvalid::Raise };
+        let given = Given::new(paths, &fields, trials)?;
+        let on_invalid = if self.skip_invalid || given.skips_invalid() { OnInvalid::Skip } else { OnInvalid::Raise };
         let size = |path: &PathBuf| path.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
-        Ok(ReadOptions {
+        let options = ReadOptions {
             scoring: Options { on_invalid, ..Options::on(self.device) },
             needs,
             fields,
             meta: self.meta.clone(),
             single_task: self.single_task,
             assume_eligible: self.assume_eligible,
-            progress: Some(progress_bar(all().map(size).sum())),
+            progress: Some(progress_bar(given.paths().chain(&self.meta).map(size).sum())),
             ..ReadOptions::default()
-        })
+        };
+        Ok((given, options))
     }
 }
 
@@ -62,19 +64,4 @@ fn progress_bar(bytes: Option<u64>) -> Progress {
         }
         bar.inc(read);
     })
-}
-
-/// Tells rollouts from trials by each file's first record. The last of several is trials if that
-/// cannot tell, or if trials are `required`.
-pub fn split_files(files: &[PathBuf], fields: &Fields, required: bool) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
-    let (mut rollouts, mut trials) = (Vec::new(), Vec::new());
-    for (index, path) in files.iter().enumerate() {
-        let is_last = index > 0 && index + 1 == files.len();
-        let is_trials = (is_last && required) || holds_trials(path, fields).unwrap_or(is_last);
-        if is_trials { &mut trials } else { &mut rollouts }.push(path.clone());
-    }
-    if rollouts.is_empty() || (required && trials.is_empty()) {
-        return Err(Error::Argument("give the rollouts first, and then the trials".into()));
-    }
-    Ok((rollouts, trials))
 }

@@ -5,6 +5,7 @@ mod chunk;
 pub(crate) mod decide;
 pub(crate) mod destination;
 pub(crate) mod distributed;
+pub(crate) mod folder;
 mod ordered;
 pub(crate) mod pool;
 mod scan;

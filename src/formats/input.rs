@@ -59,6 +59,11 @@ impl Input {
         Self { name: printable(name).into(), data: Data::Arrow(Arc::new(Mutex::new(Some(Box::new(batches))))) }
     }
 
+    /// The path, if this is a file.
+    pub fn path(&self) -> Option<&PathBuf> {
+        if let Data::File(path) = &self.data { Some(path) } else { None }
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.name
     }

@@ -5,7 +5,7 @@ use crate::method::turns::{Tasks, sort_turns};
 use crate::{Error, Result, TurnId};
 
 /// Options of [`accept_bridge`]. The defaults are the paper's.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AcceptOptions {
     /// H: the turns of a continuation. Default 3.
     pub continuation_horizon: usize,

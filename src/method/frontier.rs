@@ -43,7 +43,7 @@ pub enum Ineligible {
 }
 
 /// Options of [`select_frontier`]. The defaults are the paper's.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SelectOptions {
     /// B: the most states chosen for a task. Default 4.
     pub budget: usize,

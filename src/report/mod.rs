@@ -1,4 +1,4 @@
-//! One self-contained HTML page that shows a batch's scores and decisions. See docs/report.md.
+//! One self-contained HTML page that shows the scores and decisions of a batch, or of a run's steps. See docs/report.md.
 //!
 //! ```
 //! use frontier_opd::io::{Needs, ReadOptions, read_rollouts, read_trials};
@@ -12,19 +12,30 @@
 //! # Ok::<(), frontier_opd::Error>(())
 //! ```
 
-mod batch;
-mod task;
+mod decided;
+mod drawing;
+#[cfg(feature = "cli")]
+pub(crate) mod explain;
+mod names;
+mod numbers;
+mod page;
+mod run;
+mod step;
+mod story;
+mod totals;
 
-use serde_json::json;
+use std::collections::HashSet;
+use std::path::Path;
 
-use crate::base::text::push_json;
-use crate::check::{Finding, suspect_faults};
-use crate::io::{self, Response, TrialRecord};
+use decided::Decided;
+use page::Page;
+use step::{Extras, Step};
+
+use crate::base::text::counted;
+use crate::check::Finding;
+use crate::dataset::folder::{Recorded, sort_steps};
+use crate::io::{ReadOptions, Response, TrialRecord};
 use crate::{AcceptOptions, Error, Result, SelectOptions};
-
-/// Bytes for the list of tasks, and for that list and their drawings together. The rest of a page is under 0.3 MB.
-const LIST_BYTES: usize = 3_000_000;
-const TASK_BYTES: usize = 9_000_000;
 
 /// Options of [`report`].
 #[derive(Clone, Copy, Debug)]
@@ -43,73 +54,92 @@ impl Default for ReportOptions {
     }
 }
 
-/// A page, and how much of the batch is on it.
+/// Options of [`report_steps`]. Each step has its own rules.
+#[derive(Clone)]
+pub struct StepsOptions {
+    /// How to read the steps. `needs`, `keep` and the guard's options make no difference.
+    pub read: ReadOptions,
+    /// [`ReportOptions::close`].
+    pub close: f64,
+    /// Puts the observations, actions and tokens of the chosen states in the page.
+    pub text: bool,
+}
+
+impl Default for StepsOptions {
+    fn default() -> Self {
+        Self { read: ReadOptions::default(), close: ReportOptions::default().close, text: false }
+    }
+}
+
+/// A page, and how much of the data is on it.
 #[derive(Clone, Debug)]
 pub struct Report {
     /// The page: under 10 MB, with nothing to fetch.
     pub html: String,
-    /// The tasks of the batch. Its totals and charts cover them all.
+    /// The tasks, counted once for each step that has them. The page's totals and charts cover them all.
     pub tasks: usize,
     /// The tasks that are drawn: those with the closest decisions, if not all fit.
     pub drawn: usize,
-    /// Faults that would stop selection. The page opens with them.
+    /// Faults that would stop selection. The page shows them first.
     pub faults: Vec<Finding>,
 }
 
-/// Selects, judges and draws. The rollouts must have been read with [`Needs::States`](io::Needs::States).
+/// Selects, judges and draws. The rollouts must have been read with [`Needs::States`](crate::io::Needs::States).
 pub fn report(rollouts: &[Response], trials: &[TrialRecord], options: &ReportOptions) -> Result<Report> {
-    if !(options.close >= 0.0 && options.close.is_finite()) {
-        return Err(Error::Argument(format!("close must be a finite number, 0 or more, not {}", options.close)));
+    let mut page = Page::new(&[String::new()]).expect("one step fits");
+    page.add(&Decided::new(rollouts, trials, *options, &Recorded::default())?, &Default::default(), &[]);
+    Ok(page.finish())
+}
+
+/// Reads and draws one batch, or several as the steps of a run. Only one is in memory at a time.
+///
+/// Steps whose names differ only in their numbers are put in the order of those. `each` sees every step that is read.
+///
+/// ```
+/// use frontier_opd::io::Recorded;
+/// use frontier_opd::report::report_steps;
+///
+/// let page = report_steps(vec![Recorded::folder("examples/data".as_ref())?], &Default::default(), |_, _| {})?;
+/// assert_eq!(page.tasks, 8);
+/// # Ok::<(), frontier_opd::Error>(())
+/// ```
+pub fn report_steps(
+    mut steps: Vec<Recorded>,
+    options: &StepsOptions,
+    mut each: impl FnMut(&[Response], &[TrialRecord]),
+) -> Result<Report> {
+    sort_steps(&mut steps);
+    let too_many =
+        || Error::Argument(format!("{} do not fit in one page: give every tenth", counted(steps.len(), "step")));
+    let mut page = Page::new(&step_names(&steps)?).ok_or_else(too_many)?;
+    let extras = Extras { text: options.text.then_some(&|_| true), success: steps.len() > 1 };
+    for recorded in &steps {
+        let step = Step::read(recorded, &options.read, extras)?;
+        let rules =
+            ReportOptions { select: recorded.rules.select(), accept: recorded.rules.accept(), close: options.close };
+        page.add(&Decided::new(&step.rollouts, &step.trials, rules, recorded)?, &step.texts, &step.success);
+        each(&step.rollouts, &step.trials);
     }
-    let every_state = io::select(rollouts, &SelectOptions { budget: usize::MAX, min_score: None, ..options.select })?;
-    let chosen = io::select(rollouts, &options.select)?;
-    let decisions = io::accept(rollouts, trials, &options.accept)?;
-    let visits = crate::dataset::decide::occurrences(rollouts)?;
-    let reasons = crate::ineligibility(&visits, &options.select)?;
-    let batch = task::Batch { rollouts, visits: &visits, reasons: &reasons, trials, decisions: &decisions, options };
-    let tasks = batch.tasks(&every_state, &chosen);
-
-    let mut closest_first: Vec<usize> = (0..tasks.len()).collect();
-    closest_first.sort_by(|&a, &b| tasks[a].closest.total_cmp(&tasks[b].closest));
-    let mut used = 0;
-    let mut fits = |json: String, limit| (used + json.len() + 8 <= limit).then(|| (used += json.len() + 8, json).1);
-    let listed: Vec<String> =
-        closest_first.iter().map_while(|&task| fits(embedded(&tasks[task].summary(task)), LIST_BYTES)).collect();
-    let drawn: Vec<String> = closest_first[..listed.len()]
-        .iter()
-        .map_while(|&task| fits(embedded(&batch.drawing(&tasks[task])), TASK_BYTES))
-        .collect();
-
-    let faults = suspect_faults(rollouts, trials);
-    let head = json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "faults": faults,
-        "options": {
-            "budget": options.select.budget,
-            "bridgeHorizon": options.select.bridge_horizon,
-            "continuationHorizon": options.select.continuation_horizon,
-            "minScore": options.select.min_score,
-            "margin": options.accept.margin,
-            "close": options.close,
-        },
-        "batch": batch::summary(&batch, &tasks, &chosen),
-    });
-    let data =
-        format!(r#"{{"head":{},"listed":[{}],"drawn":[{}]}}"#, embedded(&head), listed.join(","), drawn.join(","));
-    let scripts = [include_str!("dom.js"), include_str!("batch.js"), include_str!("task.js"), include_str!("page.js")];
-    let html =
-        format!(include_str!("page.html"), style = include_str!("page.css"), data = data, script = scripts.concat());
-    Ok(Report { html, tasks: tasks.len(), drawn: drawn.len(), faults })
+    Ok(page.finish())
 }
 
-/// JSON that cannot end the `<script>` element that holds it.
-fn embedded(value: &impl serde::Serialize) -> String {
-    let mut json = String::new();
-    push_json(&mut json, value);
-    json.replace('<', r"\u003c")
-}
-
-/// To four digits, which is what the page shows. NaN stays, and becomes null.
-fn rounded(value: f64) -> f64 {
-    if value.abs() >= 0.001 { (value * 1e4).round() / 1e4 } else { format!("{value:.1e}").parse().unwrap_or(value) }
+/// As little of the end of each step's path as tells the steps apart. A page gets passed around, and the rest of a path
+/// says who made it.
+fn step_names(steps: &[Recorded]) -> Result<Vec<String>> {
+    let paths: Vec<Vec<_>> =
+        steps.iter().map(|step| Path::new(&step.name).iter().map(|part| part.to_string_lossy()).collect()).collect();
+    let mut seen = HashSet::new();
+    if let Some(repeated) = paths.iter().position(|path| !seen.insert(path)) {
+        return Err(Error::Argument(format!("the step {} is given twice", steps[repeated].name)));
+    }
+    match paths.len() {
+        0 => Err(Error::Argument("there are no steps to report on".into())),
+        1 => Ok(vec![String::new()]),
+        count => {
+            let ends = |parts| paths.iter().map(|path| path[path.len().saturating_sub(parts)..].join("/")).collect();
+            let distinct = |names: &Vec<String>| names.iter().collect::<HashSet<_>>().len() == count;
+            let longest = paths.iter().map(Vec::len).max().unwrap_or(1);
+            Ok((1..longest).map(ends).find(distinct).unwrap_or_else(|| ends(longest)))
+        }
+    }
 }

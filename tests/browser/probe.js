@@ -10,13 +10,27 @@ function enter(selector, value, event = "input") {
   control.dispatchEvent(new Event(event));
 }
 
-// Opens each task on the list's page, and returns what `look` sees there.
-const eachTask = (look) => all("#list tbody tr").map((row) => (row.querySelector("button").click(), look()));
+// Does something that changes the page's address, and waits until the page has followed.
+const navigate = (act) => new Promise((done) => (addEventListener("hashchange", done, { once: true }), act()));
+const visit = (hash) => navigate(() => (location.hash = hash));
+const press = (key) => document.activeElement.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
 
-function finish(probe) {
+// Opens each task on the list's page, and returns what `look` sees there.
+async function eachTask(look) {
+  const seen = [];
+  for (const index of all("#list tbody a").keys()) {
+    await navigate(() => all("#list tbody a")[index].click());
+    seen.push(look());
+  }
+  return seen;
+}
+
+async function finish(probe) {
   let found = null;
   try {
-    found = probe();
+    // Until the page has loaded, a new address takes the place of the old one in the history.
+    await new Promise((loaded) => addEventListener("load", () => setTimeout(loaded)));
+    found = await probe();
   } catch (error) {
     errors.push(String(error));
   }

@@ -7,6 +7,7 @@ mod commands;
 mod doors;
 mod faults;
 mod fields;
+mod folders;
 mod limits;
 mod memory;
 mod numbers;

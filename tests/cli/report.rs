@@ -4,19 +4,22 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn data(page: &str) -> Value {
+fn steps(page: &str) -> Vec<Value> {
     let json = page.split_once("type=\"application/json\">").unwrap().1.split_once("</script>").unwrap().0;
-    serde_json::from_str(json).unwrap()
+    serde_json::from_value(serde_json::from_str::<Value>(json).unwrap()["steps"].take()).unwrap()
+}
+
+fn batch(page: &str) -> Value {
+    steps(page)[0]["batch"].take()
 }
 
 #[test]
 fn each_point_of_the_margin_curve_is_what_accept_gives() {
-    let page = data(&run("report ROLLOUTS TRIALS --margin 0.1").ok());
-    let points = page["head"]["batch"]["margins"].as_array().unwrap();
-    assert_eq!(points.len(), 26);
-    for point in points {
-        let verdicts = run(&format!("accept ROLLOUTS TRIALS --margin {}", point[0])).rows();
-        assert_eq!(point[1], verdicts.iter().filter(|row| row["accepted"] == true).count());
+    let margins = batch(&run("report ROLLOUTS TRIALS --margin 0.1").ok())["totals"]["margins"].take();
+    assert_eq!(margins["margin"].as_array().unwrap().len(), 26);
+    for point in 0..26 {
+        let verdicts = run(&format!("accept ROLLOUTS TRIALS --margin {}", margins["margin"][point])).rows();
+        assert_eq!(margins["accepted"][point], verdicts.iter().filter(|row| row["accepted"] == true).count());
     }
 }
 
@@ -26,17 +29,20 @@ fn a_choice_is_close_to_the_next_state_or_to_the_minimum_score() {
         (0..).zip([3.0, 2.0, 1.9921875, 1.0]).map(|(turn, gap)| visit(turn, turn, gap, json!({}))).collect();
     for (options, chosen, lead, close) in [
         ("--budget 1", 1, json!(1.0), 0),
-        ("--budget 2", 2, json!(0.0078), 1),
-        ("--budget 2 --close 0.001", 2, json!(0.0078), 0),
+        ("--budget 2", 2, json!(0.008), 1),
+        ("--budget 2 --close 0.001", 2, json!(0.008), 0),
         ("--budget 4", 4, json!(null), 0),
         ("--budget 0", 0, json!(null), 0),
         ("--min-score 0.99", 4, json!(null), 1),
-        ("--min-score 1.01", 3, json!(0.9922), 1),
-        ("--min-score 1.5", 3, json!(0.9922), 0),
+        ("--min-score 1.01", 3, json!(0.992), 1),
+        ("--min-score 1.5", 3, json!(0.992), 0),
         ("--min-score 2.01 --budget 1", 1, json!(1.0), 0),
     ] {
-        let page = data(&pipe(&format!("report - {options}"), lines(&rows)).ok());
-        assert_eq!(page["listed"], json!([[0, "t", chosen, lead, 0, 0, close]]), "{options}");
+        let listed = batch(&pipe(&format!("report - {options}"), lines(&rows)).ok())["listed"].take();
+        assert_rows(
+            listed.as_array().unwrap(),
+            &[json!({"name": "t", "chosen": chosen, "lead": lead, "close": close})],
+        );
     }
 }
 
@@ -47,6 +53,21 @@ fn long_names_and_many_tasks_stay_under_10_megabytes() {
     let ran = pipe("report -", lines(&rows));
     assert!(ran.err.contains("the page does not draw"), "{}", ran.err);
     let page = ran.ok();
-    assert!(page.len() < 10_000_000);
-    assert_eq!(data(&page)["head"]["batch"]["tasks"], 10_000);
+    assert!(page.len() < 10_000_000 && !page.contains(&r"\u003c".repeat(101)));
+    assert_eq!(batch(&page)["totals"]["tasks"], 10_000);
+}
+
+#[test]
+fn two_hundred_steps_with_their_text_stay_under_10_megabytes_and_each_is_drawn() {
+    let (folder, observation) = (Folder::new(), "<".repeat(500));
+    let row = |row: i64| visit(row % 2, row, 1.0, json!({"task": row / 2, "observation": observation}));
+    let rows: Vec<_> = (0..30).map(row).collect();
+    let names: Vec<_> = (0..200).map(|step| format!("{step}/out")).collect();
+    names.iter().for_each(|name| _ = folder.save_run(name, &rows, &[], json!({})));
+    let page = folder.run(&format!("report --text {}", names.join(" "))).ok();
+    assert!((9_000_000..10_000_000).contains(&page.len()), "{}", page.len());
+    let steps = steps(&page);
+    assert_eq!(steps.iter().map(|step| step["name"].as_str().unwrap()).collect::<Vec<_>>(), names);
+    assert!(steps.iter().all(|step| step["batch"]["drawn"].as_array().unwrap().len() >= 5));
+    assert_eq!(steps[199]["stay"], 200.0);
 }

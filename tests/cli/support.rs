@@ -72,6 +72,14 @@ impl Folder {
         self
     }
 
+    /// Saves a folder as the loop does. `run` is what its run.json says.
+    pub fn save_run(&self, name: &str, rollouts: &[Value], trials: &[Value], run: Value) -> &Self {
+        std::fs::create_dir_all(self.path(name)).unwrap();
+        self.write(&format!("{name}/rollouts.jsonl"), lines(rollouts));
+        self.write(&format!("{name}/trials.jsonl"), lines(trials));
+        self.write(&format!("{name}/run.json"), run.to_string())
+    }
+
     pub fn read(&self, name: &str) -> String {
         std::fs::read_to_string(self.path(name)).unwrap()
     }

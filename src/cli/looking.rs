@@ -1,0 +1,56 @@
+//! The commands for looking at decisions: `report` and `explain`. A fault in the data stops neither.
+
+use super::Done;
+use super::args::{self, Format};
+use super::given::Trials;
+use super::tally::Tally;
+use crate::base::text::counted;
+use crate::check::Finding;
+use crate::io::{Destination, Needs};
+use crate::report::{StepsOptions, report_steps};
+use crate::{Error, Result};
+
+fn listed(faults: &[Finding]) -> String {
+    const MOST: usize = 5;
+    let more = (faults.len() > MOST).then(|| format!("And {}.\n", counted(faults.len() - MOST, "more fault")));
+    faults.iter().take(MOST).map(|fault| format!("{fault}\n")).chain(more).collect()
+}
+
+pub fn report(args: &args::Report) -> Result<Done> {
+    let (given, read) = args.input.open(&args.files, Needs::States, Trials::Optional)?;
+    let steps = given.steps(args.horizons.rules(Some(&args.choice), args.margin.margin))?;
+    let mut destination = Destination::open(args.output.as_deref(), given.paths().chain(&args.input.meta))?;
+    if destination.is_terminal {
+        return Err(Error::Argument("the report is an HTML page: name its file, as in -o report.html".into()));
+    }
+    destination.expect_text("an HTML page")?;
+    let in_steps = if steps.len() > 1 { format!(" in {}", counted(steps.len(), "step")) } else { String::new() };
+    let (options, mut tally) = (StepsOptions { read, close: args.close, text: args.text }, Tally::default());
+    let page = report_steps(steps, &options, |rollouts, trials| tally.add_batch(rollouts, trials))?;
+    let read = tally.describe(options.read)?;
+    destination.put(&page.html)?;
+    destination.commit()?;
+    let left_out = match page.tasks - page.drawn {
+        0 => String::new(),
+        undrawn => format!(" To stay under 10 MB, the page does not draw {}.", counted(undrawn, "task")),
+    };
+    let (faults, tasks, unfinished) = (listed(&page.faults), counted(page.tasks, "task"), given.unfinished());
+    Ok(Done::well(format!("{faults}Reported on {tasks}{in_steps}, from {read}.{left_out}{unfinished}")))
+}
+
+pub fn explain(args: &args::Explain) -> Result<Done> {
+    let (given, read) = args.input.open(&args.files, Needs::States, Trials::Optional)?;
+    let [step] = &given.steps(args.horizons.rules(Some(&args.choice), args.margin.margin))?[..] else {
+        return Err(Error::Argument("explain takes one folder: `report --text` shows several".into()));
+    };
+    let mut destination = Destination::open(args.output.as_deref(), given.paths().chain(&args.input.meta))?;
+    if args.format == Format::Table {
+        destination.expect_text("text for people")?;
+    }
+    let found = crate::report::explain::explain(step, &read, args.task.as_deref())?;
+    drop(read);
+    destination.put(if args.format == Format::Table { &found.text } else { &found.lines })?;
+    destination.commit()?;
+    let (faults, states, tasks) = (listed(&found.faults), counted(found.states, "state"), counted(found.tasks, "task"));
+    Ok(Done::well(format!("{faults}Explained {states} in {tasks}.{}", given.unfinished())))
+}

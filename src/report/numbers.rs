@@ -1,0 +1,15 @@
+//! Numbers as they are shown. Each is rounded once, here, and the page only spells it out.
+
+/// Three places, or two digits of a value so small that they would hide its sign.
+pub(super) fn shown(value: f64) -> String {
+    if value == 0.0 || value.abs() >= 0.001 { format!("{:.3}", value + 0.0) } else { format!("{value:.1e}") }
+}
+
+/// The number that [`shown`] spells. NaN stays, and becomes null in the page.
+pub(super) fn rounded(value: f64) -> f64 {
+    shown(value).parse().unwrap_or(value)
+}
+
+pub(super) fn to_places(value: f64, places: usize) -> f64 {
+    format!("{value:.places$}").parse().unwrap_or(value)
+}

@@ -1,0 +1,83 @@
+//! Reads one batch for a report or an explanation, with the fields that only they look at.
+
+use std::borrow::Cow;
+
+use super::story::{Said, Texts};
+use crate::dataset::folder::Recorded;
+use crate::formats::json::members;
+use crate::io::{self, Keep, Needs, ReadOptions, Response, TrialRecord};
+use crate::{OnInvalid, Result};
+
+/// A batch that has been read.
+pub(super) struct Step {
+    pub rollouts: Vec<Response>,
+    pub trials: Vec<TrialRecord>,
+    pub texts: Texts,
+    /// Each response's `success`, if that was asked for.
+    pub success: Vec<Option<bool>>,
+}
+
+/// What to read besides scores.
+#[derive(Clone, Copy)]
+pub(super) struct Extras<'a> {
+    /// Says of which responses to keep the text.
+    pub text: Option<&'a (dyn Fn(&Response) -> bool + Sync)>,
+    pub success: bool,
+}
+
+impl Step {
+    /// The guard stops nothing here: a report is how one looks at a fault.
+    pub fn read(recorded: &Recorded, options: &ReadOptions, extras: Extras) -> Result<Self> {
+        let text = extras.text.is_some();
+        let mut options = ReadOptions { needs: Needs::States, allow_suspect: true, ..options.clone() };
+        if recorded.skip_invalid {
+            options.scoring.on_invalid = OnInvalid::Skip;
+        }
+        options.keep = Keep { json: text || extras.success, values: text, gaps: false };
+        let (mut rollouts, mut success, mut texts) = (Vec::new(), Vec::new(), Texts::default());
+        io::scan_rollouts(&recorded.rollouts, &options, |response| {
+            if extras.success {
+                success.push(OwnFields::of(&response).flag("success"));
+            }
+            if extras.text.is_some_and(|wanted| wanted(&response)) {
+                texts.rollouts.insert(rollouts.len(), Said::of(&response, &options.fields));
+            }
+            rollouts.push(Response { kept: None, ..response });
+            Ok(())
+        })?;
+        options.keep.json = text;
+        let trials = io::read_trials(&recorded.trials, &options)?;
+        if text {
+            let bridge = |trial: &TrialRecord| trial.bridge.iter().map(|one| Said::of(one, &options.fields)).collect();
+            texts.bridges = trials.iter().map(bridge).collect();
+        }
+        Ok(Self { rollouts, trials, texts, success })
+    }
+}
+
+/// A response's own fields. They are only shown, so one of the wrong type counts as absent.
+pub(super) struct OwnFields<'a>(Vec<(Cow<'a, str>, &'a str)>);
+
+impl<'a> OwnFields<'a> {
+    pub fn of(response: &'a Response) -> Self {
+        Self(members(response.json().unwrap_or("{}")))
+    }
+
+    /// The JSON of a field, with dots for nested ones.
+    pub fn json(&self, name: &str) -> Option<&'a str> {
+        let member = |name: &str| self.0.iter().find(|(key, _)| key == name).map(|&(_, value)| value);
+        let nested = || {
+            let (outer, inner) = name.split_once('.')?;
+            Self(members(member(outer).filter(|value| value.starts_with('{'))?)).json(inner)
+        };
+        member(name).or_else(nested).filter(|value| *value != "null")
+    }
+
+    pub fn get<T: serde::de::DeserializeOwned>(&self, name: &str) -> Option<T> {
+        serde_json::from_str(self.json(name)?).ok()
+    }
+
+    fn flag(&self, name: &str) -> Option<bool> {
+        self.get(name).or_else(|| self.get::<f64>(name).map(|number| number != 0.0))
+    }
+}
