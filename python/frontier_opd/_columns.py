@@ -17,7 +17,7 @@ Id: TypeAlias = str | int
 Column: TypeAlias = Any
 """One value a row, as a list or any array, or one value for all rows."""
 
-LABELS = ("task", "trajectory", "turn", "state", "remaining_turns")
+LABELS: tuple[str, ...] = ("task", "trajectory", "turn", "state", "remaining_turns")
 """The fields that hold ids or counts."""
 _EXACT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24}
 

@@ -229,7 +229,7 @@ def _count_rows(columns: Iterable[Any]) -> int | None:
         if isinstance(values, Mapping):
             if (count := _count_rows(values.values())) is not None:
                 return count
-        elif is_list(values) or (is_array(values) and getattr(values, "ndim", 1)):
+        elif is_list(values) or (is_array(values) and getattr(values, "ndim", None) != 0):
             return len(rows_of("a column", values))
     return None
 
