@@ -135,6 +135,17 @@ def test_textworlds_answers():
     assert log == ["a", "b", "closed", "closed"]
 
 
+def test_board_in_the_infos_suffix_is_shown_and_is_part_of_the_state():
+    class Board(Dice):
+        def step(self, action):
+            return "You moved.", 0, False, False, {"suffix": action}
+
+    adapter = GymEnvironment(lambda task: Board())
+    adapter.reset(0)
+    shown, keys = zip(*((str(adapter.step(board).observation), adapter.state_key()) for board in "xo"), strict=True)
+    assert (shown, len(set(keys))) == (("You moved.\nx", "You moved.\no"), 2)
+
+
 def test_own_rules_for_actions_and_states():
     adapter = GymEnvironment(lambda task: Dice(), action=int, legal=lambda _, action: action == "1", key=lambda _: 7)
     first = adapter.reset(0)

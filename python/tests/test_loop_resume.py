@@ -82,13 +82,14 @@ def test_ctrl_c_at_any_instruction(tmp_path, unbroken, workers):
         raise KeyboardInterrupt
 
     result, turns = unbroken
+    loop = Run(workers=workers).loop
     with at_instruction(0, press) as count:
-        Run(workers=workers).loop.run(tmp_path / "count")
+        loop.run(tmp_path / "count")
     for moment in random.Random(workers).sample(range(1, count[0]), 40):
         run, folder = Run(workers=workers), tmp_path / str(moment)
-        with suppress(KeyboardInterrupt), at_instruction(moment, press) as ran:
+        with suppress(KeyboardInterrupt), at_instruction(moment, press):
             run.loop.run(folder)
-            pytest.fail(f"the run was not interrupted at {moment} of {ran}")
+            pytest.fail(f"the run was not interrupted at {moment}")
         assert run.loop.run(folder) == LoopResult.load(folder) == result
         assert 0 <= run.turns - turns <= 2
 

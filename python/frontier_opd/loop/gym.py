@@ -29,7 +29,7 @@ _OWNERS: dict[int, int] = {}
 
 @dataclass(frozen=True)
 class GymObservation:
-    """What a model is shown. It prints as its `observation`."""
+    """What a model is shown. It prints as its `observation`, between any `prefix` and `suffix` in `info`."""
 
     observation: Any
     """What `reset` or `step` returned first."""
@@ -37,7 +37,9 @@ class GymObservation:
     """What it returned last, such as TextWorld's `admissible_commands`."""
 
     def __str__(self) -> str:
-        return str(self.observation)
+        # GEM's games keep the board in the suffix, and their observation says only what just happened.
+        parts = (self.info.get("prefix"), str(self.observation), self.info.get("suffix"))
+        return "\n".join(part for part in parts if isinstance(part, str))
 
 
 class GymEnvironment:
@@ -51,8 +53,8 @@ class GymEnvironment:
             is illegal and no step is taken.
         legal: Whether an action is legal after a `GymObservation`. By default it must be among the info's
             `admissible_commands`, if there are any.
-        key: Names the state of a `GymObservation`. By default it is `state_key` of the observation and those commands.
-            Where the info has TextWorld's `description` and `inventory`, they stand in for the observation.
+        key: Names the state of a `GymObservation`. By default it is `state_key` of its text and those commands.
+            Where the info has TextWorld's `description` and `inventory`, they stand in for the text.
     """
 
     def __init__(
@@ -184,7 +186,7 @@ def _key(seen: GymObservation) -> Id:
     if seen.info.get("description") is not None and seen.info.get("inventory") is not None:
         text = f"{seen.info['description']}\n{seen.info['inventory']}"
     elif isinstance(seen.observation, str):
-        text = seen.observation
+        text = str(seen)
     else:  # An array's text leaves out most of a large one.
         text = json.dumps(as_json({"observation": seen.observation}), sort_keys=True)
     return state_key(text, seen.info.get("admissible_commands") or ())

@@ -25,8 +25,8 @@ def task_names(tasks: Iterable[Id], options: Options) -> list[Id]:
     if isinstance(tasks, (set, frozenset)):  # Its order differs from one process to the next.
         names.sort(key=lambda task: (isinstance(task, str), task))
     if names:  # The readers refuse some names together, such as 1 and "1". Ask them now, with a turn of no tokens each.
-        turns = [{"task": task, "trajectory": 0, "turn": 0, "student_logp": [], "teacher_logp": []} for task in names]
-        read_rollouts(turns, needs="ids", allow_suspect=options.allow_suspect)
+        empty: Row = {"trajectory": 0, "turn": 0, "student_logp": [], "teacher_logp": []}
+        read_rollouts([empty | {"task": task} for task in names], needs="ids", allow_suspect=options.allow_suspect)
     return names
 
 
