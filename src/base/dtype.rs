@@ -69,7 +69,7 @@ impl DType {
     }
 
     /// The element that `bytes` holds, for a type that is not a float.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn integer(self, bytes: &[u8]) -> i128 {
         match self {
             Self::I8 => read::<i8>(bytes).into(),

@@ -1,4 +1,4 @@
-//! The CPU path's instruction sets, and the loads that its two kernels share.
+//! The CPU path's instruction sets, and the loads that its kernels share.
 
 use std::fmt;
 
@@ -27,12 +27,8 @@ impl SimdLevel {
     pub fn available() -> Vec<Self> {
         let best = Level::new();
         #[cfg(target_arch = "x86_64")]
-        let levels = [
-            best.as_avx512().map(Level::Avx512),
-            best.as_avx2().map(Level::Avx2),
-            best.as_sse4_2().map(Level::Sse4_2),
-            best.as_sse2().map(Level::Sse2),
-        ];
+        let levels =
+            [best.as_avx512().map(Level::Avx512), best.as_avx2().map(Level::Avx2), best.as_sse2().map(Level::Sse2)];
         #[cfg(not(target_arch = "x86_64"))]
         let levels = [Some(best)];
         levels.into_iter().flatten().map(Self).collect()
@@ -42,13 +38,11 @@ impl SimdLevel {
     pub(crate) fn rank(self) -> usize {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512(_) => 5,
+            Level::Avx512(_) => 4,
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2(_) => 4,
+            Level::Avx2(_) => 3,
             #[cfg(target_arch = "x86_64")]
-            Level::Sse4_2(_) => 3,
-            #[cfg(target_arch = "x86_64")]
-            Level::Sse2(_) => 2,
+            Level::Sse4_2(_) | Level::Sse2(_) => 2,
             #[cfg(target_arch = "aarch64")]
             Level::Neon(_) => 1,
             _ => 0,
@@ -56,13 +50,34 @@ impl SimdLevel {
     }
 }
 
-const NAMES: [&str; 6] = ["portable", "neon", "sse2", "sse4.2", "avx2", "avx512"];
+const NAMES: [&str; 5] = ["portable", "neon", "sse2", "avx2", "avx512"];
 
 impl fmt::Display for SimdLevel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(NAMES[self.rank()])
     }
 }
+
+/// `dispatch!(level, simd => expression)` compiles the expression for each instruction set, and runs the one for `level`.
+///
+/// Unlike the macro of `fearless_simd`, it has no copy for SSE4.2, which would only lengthen every build.
+macro_rules! dispatch {
+    ($level:expr, $simd:ident => $work:expr) => {{
+        #[cfg(target_arch = "x86_64")]
+        let result = match $level {
+            fearless_simd::Level::Avx512($simd) => fearless_simd::Simd::vectorize($simd, #[inline(always)] || $work),
+            fearless_simd::Level::Avx2($simd) => fearless_simd::Simd::vectorize($simd, #[inline(always)] || $work),
+            level => {
+                let $simd = level.as_sse2().expect("every x86-64 CPU has SSE2");
+                fearless_simd::Simd::vectorize($simd, #[inline(always)] || $work)
+            }
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        let result = fearless_simd::dispatch!($level, $simd => $work);
+        result
+    }};
+}
+pub(crate) use dispatch;
 
 /// Bytes in a cache line.
 pub(crate) const LINE: usize = 64;

@@ -88,7 +88,7 @@ impl<'a> HostView<'a> {
         self.dtype.number(self.bytes(row, column, 1))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn integer(&self, row: usize, column: usize) -> i128 {
         self.dtype.integer(self.bytes(row, column, 1))
     }

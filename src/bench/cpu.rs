@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use fearless_simd::{dispatch, prelude::*, u64x8};
+use fearless_simd::{prelude::*, u64x8};
 
 use super::case::Data;
 use super::{Case, clock, close, expect, race};
-use crate::base::simd::{LINE, prefetch};
+use crate::base::simd::{LINE, dispatch, prefetch};
 use crate::{Device, Options, Result, Scores, SimdLevel, base::threads, score_into, token_logprobs};
 
 const BUDGET: Duration = Duration::from_millis(800);

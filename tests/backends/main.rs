@@ -32,3 +32,4 @@ mod logits;
 mod parity;
 mod planted;
 mod standin;
+mod tiles;

@@ -4,10 +4,11 @@
 //! each tile is read from memory once, for its maximum, and again from the cache, for its sum; the
 //! running sum is rescaled when the maximum rises.
 
-use fearless_simd::{Level, dispatch, f32x16, prelude::*};
+use fearless_simd::{Level, f32x16, prelude::*};
 
 use super::reference;
 use super::row::{Exponential, Row, total};
+use crate::base::simd::dispatch;
 use crate::{DType, HostLogits, base::threads};
 
 /// Waking a thread takes about as long as this many elements.

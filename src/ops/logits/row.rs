@@ -143,8 +143,13 @@ impl Exponential {
         // 2^f on [-0.5, 0.5], fitted for the least relative error with the constant term held at 1.
         const POLYNOMIAL: [f32; 5] = [0.009582863, 0.055906456, 0.24024099, 0.6931242, 1.0];
         let simd = difference.simd;
-        // Not `max`, which may drop a NaN.
-        let difference = difference.simd_lt(self.floor).select(f32x16::splat(simd, self.floor), difference);
+        let floor = f32x16::splat(simd, self.floor);
+        // With its operands in this order, `max` keeps a NaN on x86 and NEON. Elsewhere it may not.
+        let difference = if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+            floor.max(difference)
+        } else {
+            difference.simd_lt(floor).select(floor, difference)
+        };
         let rounded = difference.mul_add(self.scale, ROUND);
         let fraction = difference.mul_sub(self.scale, rounded - ROUND);
         let mut power = f32x16::splat(simd, POLYNOMIAL[0]);

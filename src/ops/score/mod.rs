@@ -3,7 +3,6 @@
 pub(crate) mod cpu;
 mod cuda;
 pub(crate) mod jobs;
-mod lanes;
 mod launch;
 pub(crate) mod output;
 pub(crate) mod reference;
