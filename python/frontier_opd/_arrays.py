@@ -107,7 +107,8 @@ class _Torch(Library):
         device, allocate, dtypes = array.device, self.torch.empty, self.dtypes
 
         def empty(shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
-            result = allocate(shape, dtype=dtypes[dtype], device=device)
+            # By keyword: torch takes half as long again to parse a tuple by position.
+            result = allocate(size=shape, dtype=dtypes[dtype], device=device)
             return result, result.data_ptr()
 
         # The call that Triton and torch.compile make. torch.cuda.current_stream takes as long as the kernel.

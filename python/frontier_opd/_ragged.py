@@ -35,11 +35,13 @@ def is_ragged(array: ArrayLike) -> bool:
     return getattr(array, "is_nested", False) is True
 
 
-def pack(student: ArrayLike, teacher: ArrayLike, mask: ArrayLike, wait: bool) -> Packed:
-    """Packs the inputs, of which at least one is ragged. `wait` allows a wait for the GPU."""
-    inputs = [student, teacher] if mask is None else [student, teacher, mask]
-    if all(map(_is_packed_jagged, inputs)) and (packed := _pack_jagged(inputs, wait)):
+def pack(student: ArrayLike, teacher: ArrayLike, mask: ArrayLike, wait: bool) -> Packed | None:
+    """Packs the inputs if the student or the teacher is ragged. `wait` allows a wait for the GPU."""
+    if packed := _pack_jagged([student, teacher] if mask is None else [student, teacher, mask], wait):
         return packed
+    # A mask in lists fits regular arrays as it is, and packing for its sake would copy them.
+    if not (is_ragged(student) or is_ragged(teacher)):
+        return None
     sides, lengths = matching_rows(student, teacher, mask)
     offsets = list(accumulate(lengths, initial=0))
 
@@ -64,12 +66,14 @@ def matching_rows(student: ArrayLike, teacher: ArrayLike, mask: ArrayLike) -> tu
     return sides, lengths["student_logp"]
 
 
-def offsets_of(lengths: ArrayLike) -> list[int]:
+def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
     """The offsets of packed responses that have these lengths."""
     counts = _on_host("lengths", lengths)
     if counts.ndim != 1 or counts.dtype.kind not in "iu":
         raise TypeError("lengths must hold one integer a response")
-    return list(accumulate(counts.tolist(), initial=0))
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, dtype=np.int64, out=offsets[1:])
+    return offsets
 
 
 def packed_spans(spans: ArrayLike, offsets: ArrayLike) -> list[tuple[int, int, int]]:
@@ -91,28 +95,30 @@ def _on_host(name: str, integers: ArrayLike) -> NDArray[Any]:
     return from_list(name, integers, None) if isinstance(integers, (list, tuple)) else to_numpy(name, integers)
 
 
-def _is_packed_jagged(array: ArrayLike) -> bool:
-    """Whether `array` is a jagged tensor of numbers whose rows lie end to end."""
-    nested = getattr(array, "is_nested", False) is True
-    return nested and array.layout is sys.modules["torch"].jagged and array.dim() == 2 and array.lengths() is None
-
-
 def _pack_jagged(inputs: list[Any], wait: bool) -> Packed | None:
-    """The tensors' own values and offsets, with no copy. None if their rows differ, for `pack` to say where."""
-    torch, first = sys.modules["torch"], inputs[0]
-    values, offsets = [tensor.values() for tensor in inputs], first.offsets()
-    for other, its_values in zip(inputs[1:], values[1:], strict=True):
-        theirs = other.offsets()
-        if its_values.shape != values[0].shape or (theirs.shape, theirs.device) != (offsets.shape, offsets.device):
+    """The values and offsets of jagged tensors of numbers whose rows lie end to end, with no copy.
+
+    None for any other inputs, and if their rows differ, for `pack` to say where. This reads a jagged tensor's fields,
+    since each of its methods goes through torch's dispatch in Python, and takes longer than a whole call of ours.
+    """
+    for tensor in inputs:
+        if not hasattr(tensor, "_ragged_idx") or tensor._lengths is not None or tensor._values.ndim != 1:
             return None
-        if theirs is first.offsets():
+    torch, values, own_offsets = sys.modules["torch"], [tensor._values for tensor in inputs], inputs[0]._offsets
+    offsets = own_offsets
+    for other in inputs[1:]:
+        if other._values.shape != values[0].shape:
+            return None
+        if (theirs := other._offsets) is own_offsets:
             continue
+        if (theirs.shape, theirs.device) != (offsets.shape, offsets.device):
+            return None
         if offsets.is_cuda and not wait:
             # The kernel reports both responses beside a negative offset as bad_layout.
             offsets = torch.where(offsets == theirs, offsets, -1)
         elif not torch.equal(offsets, theirs):
             return None
-    return Packed(values, offsets, lambda gaps: torch.nested.nested_tensor_from_jagged(gaps, first.offsets()))
+    return Packed(values, offsets, lambda gaps: torch.nested.nested_tensor_from_jagged(gaps, own_offsets))
 
 
 def rows_of(name: str, array: ArrayLike) -> list[Any]:

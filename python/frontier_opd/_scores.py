@@ -11,7 +11,7 @@ import numpy as np
 
 from . import _native
 from ._arrays import ArrayLike, Call, OnInvalid
-from ._ragged import is_ragged, offsets_of, pack, packed_spans
+from ._ragged import offsets_of, pack, packed_spans
 
 
 class Status(IntEnum):
@@ -115,29 +115,33 @@ def _score(
     device: str,
 ) -> list[Any]:
     packed = None
-    # A mask in lists fits regular arrays as it is, and packing for its sake would copy them.
-    if lengths is None and offsets is None and (is_ragged(student) or is_ragged(teacher)):
+    if lengths is None and offsets is None:
         packed = pack(student, teacher, mask, wait=on_invalid != "skip" or spans is not None)
+    if packed:
         student, teacher, mask = (*packed.arrays, None)[:3]
         offsets, spans = (packed.offsets, None) if spans is None else (None, packed_spans(spans, packed.offsets))
     call = Call(student)
     lend = call.lend
     first = lend("student_logp", student, np.float64)
-    if lengths is not None and offsets is None and len(first.shape) == 1:
-        lengths, offsets = None, offsets_of(lengths)
+    if offsets is not None:
+        offsets = lend("offsets", offsets)
+    elif lengths is not None and len(first.shape) == 1:
+        # Lent as a list is, so that they go to the values' device.
+        lengths, offsets = None, _native.Array.from_numpy("offsets", offsets_of(lengths), True)
     results = _native.score(
         first,
         lend("teacher_logp", teacher, np.float64),
         (
             None if mask is None else lend("mask", mask, np.float64),
             None if lengths is None else lend("lengths", lengths),
-            None if offsets is None else lend("offsets", offsets),
+            offsets,
             None if spans is None else lend("spans", spans),
         ),
         gaps,
         call.route(on_invalid, device),
     )
-    results = list(map(call.adopt, results))
+    if call.empty is None:
+        results = list(map(call.adopt, results))
     if gaps and packed:
         results[4] = packed.unpack(results[4])
     return results
