@@ -1,9 +1,10 @@
 """Times frontier_opd's Python call beside torch, torch.compile, numpy and, on a GPU, Triton.
 
-    python benches/peers.py [--device cuda] [CASE...]
+    python benches/peers.py [--device cuda] [--runs N] [CASE...]
 
 Cases are named as for `frontier-opd bench`. Every result is checked before it is timed. The peers compute the plain
 formula in f32 and check nothing; frontier_opd makes all its checks. Prints a JSON line a case, and a table on stderr.
+On a GPU, `seconds` is the time between events, and `host_seconds` the host's time in a call that does not wait.
 """
 
 import argparse
@@ -27,6 +28,9 @@ CASES = [
     *(f"{shape} {variant}" for shape in SHAPES for variant in ["f32", "f32 ragged", "bf16"]),
     *(f"65536x512 f32 {variant}" for variant in ["i64", "holed", "ragged packed", "gaps"]),
     "4096x8192 f32 quarter",
+    "65536x512 mixed",
+    "65536x512 f32 skewed",
+    "1048576x32 f32 skewed",
 ]
 LOGITS = {"cpu": ["256x151936 logits bf16"], "cuda": ["8192x151936 logits bf16", "8192x151936 logits bf16 half"]}
 
@@ -74,14 +78,30 @@ def draw_mask(words: list[str], rows: int, columns: int) -> Tensor:
     return column < (torch.randint(max(columns // 8, 1), columns + 1, (rows, 1)) if "ragged" in words else lengths)
 
 
+def skewed_offsets(responses: int, mean: int) -> Tensor:
+    """Log-normal lengths with a sigma of 1, and four responses that each hold a hundredth of the tokens."""
+    lengths = (mean * torch.exp(torch.randn(responses) - 0.5)).round().long()
+    lengths[torch.randint(responses, (4,))] = responses * mean // 100
+    return torch.nn.functional.pad(lengths.clamp(min=1).cumsum(0), (1, 0))
+
+
+def log_probs(shape: tuple[int, ...], dtypes: tuple[torch.dtype, torch.dtype]) -> tuple[Tensor, Tensor]:
+    student = -12 * torch.rand(shape) ** 8
+    teacher = student * (0.5 + torch.rand(shape)) - 4 * torch.rand(shape) ** 12
+    return student.to(dtypes[0]), teacher.to(dtypes[1])
+
+
 def scoring(words: list[str], rows: int, columns: int, dtype: torch.dtype, gpu: bool) -> Contenders:
-    student = -12 * torch.rand(rows, columns) ** 8
-    teacher = student * (0.5 + torch.rand(rows, columns)) - 4 * torch.rand(rows, columns) ** 12
-    student, teacher, mask = student.to(dtype), teacher.to(dtype), draw_mask(words, rows, columns)
-    if "packed" in words:
-        arrays = student[mask], teacher[mask], torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
+    dtypes = dtype, torch.bfloat16 if "mixed" in words else dtype
+    if "skewed" in words:
+        words, offsets = [*words, "packed"], skewed_offsets(rows, columns)
+        arrays = *log_probs((int(offsets[-1]),), dtypes), offsets
     else:
-        arrays = student, teacher, mask.long() if "i64" in words else mask
+        (student, teacher), mask = log_probs((rows, columns), dtypes), draw_mask(words, rows, columns)
+        if "packed" in words:
+            arrays = student[mask], teacher[mask], torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
+        else:
+            arrays = student, teacher, mask.long() if "i64" in words else mask
     formula = packed_scores if "packed" in words else masked_gaps if "gaps" in words else padded_scores
     compiled, ours = torch.compile(formula, dynamic=False), fo.token_gaps if "gaps" in words else fo.response_scores
     # On a GPU the peers do not wait for their results, so ours reports faults as statuses and does not wait either.
@@ -95,7 +115,7 @@ def scoring(words: list[str], rows: int, columns: int, dtype: torch.dtype, gpu: 
         import triton_peer
 
         contenders["triton"] = fastest(triton_peer.scorers(*arrays, gaps="gaps" in words))
-    elif dtype != torch.bfloat16:
+    elif torch.bfloat16 not in dtypes:
         views = [array.numpy() for array in arrays]
         contenders["numpy"] = lambda: with_numpy(words, *views)
     return contenders
@@ -150,9 +170,21 @@ def wall_times(call: Callable[[], Any]) -> list[float]:
     return times[1:]
 
 
-def race(contenders: Contenders, timer: Callable[[Callable[[], Any]], list[float]]) -> dict[str, float]:
-    rounds = [{name: timer(call) for name, call in contenders.items()} for _ in range(3)]
-    return {name: statistics.median(time for one in rounds for time in one[name]) for name in contenders}
+def host_times(call: Callable[[], Any]) -> list[float]:
+    """The host's time in a call, which only queues work on the GPU."""
+    times = []
+    for _ in range(20):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    torch.cuda.synchronize()
+    return times[1:]
+
+
+def race(contenders: Contenders, timer: Callable[[Callable[[], Any]], list[float]], runs: int) -> dict[str, float]:
+    """Each contender's median over the runs. In a run they take turns, and each gets the median of its calls."""
+    each = [{name: statistics.median(timer(call)) for name, call in contenders.items()} for _ in range(runs)]
+    return {name: statistics.median(run[name] for run in each) for name in contenders}
 
 
 def check(contenders: Contenders, logits: bool) -> None:
@@ -167,7 +199,7 @@ def check(contenders: Contenders, logits: bool) -> None:
         torch.testing.assert_close(parts(call()), ours, atol=tolerance, rtol=tolerance, msg=f"{name} disagrees")
 
 
-def measure(case: str, gpu: bool) -> dict[str, Any]:
+def measure(case: str, gpu: bool, runs: int) -> dict[str, Any]:
     shape, *words = case.split()
     rows, columns = map(int, shape.split("x"))
     dtype = torch.bfloat16 if "bf16" in words else torch.float16 if "f16" in words else torch.float32
@@ -175,26 +207,30 @@ def measure(case: str, gpu: bool) -> dict[str, Any]:
     with torch.device("cuda" if gpu else "cpu"):
         contenders = (from_logits if "logits" in words else scoring)(words, rows, columns, dtype, gpu)
     check(contenders, "logits" in words)
-    result = {"case": case, "seconds": race(contenders, event_times if gpu else wall_times)}
+    result = {"case": case, "seconds": race(contenders, event_times if gpu else wall_times, runs)}
+    if gpu:
+        result["host_seconds"] = race(contenders, host_times, runs)
     if gpu and rows * columns < 1 << 22:
-        result["wall_seconds"] = race(contenders, wall_times)
+        result["wall_seconds"] = race(contenders, wall_times, runs)
     return result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--runs", type=int, default=3, metavar="N", help="report the median of this many runs")
     parser.add_argument("cases", nargs="*", metavar="CASE")
     args = parser.parse_args()
     # Past its limit of shapes, torch.compile would quietly run eagerly.
     torch._dynamo.config.cache_size_limit = 1000
     torch._dynamo.config.accumulated_cache_size_limit = 1000
     for case in args.cases or LOGITS[args.device] + CASES:
-        result = measure(case, args.device == "cuda")
+        result = measure(case, args.device == "cuda", args.runs)
         print(json.dumps(result), flush=True)
         seconds = result["seconds"]
         ratios = "".join(f"  {name} {own / seconds[OURS]:.2f}x" for name, own in seconds.items() if name != OURS)
-        print(f"{case:<30}{seconds[OURS] * 1e6:>10.1f} us{ratios}", file=sys.stderr)
+        host = f" ({result['host_seconds'][OURS] * 1e6:.1f} us on the host)" if "host_seconds" in result else ""
+        print(f"{case:<30}{seconds[OURS] * 1e6:>10.1f} us{host}{ratios}", file=sys.stderr)
 
 
 if __name__ == "__main__":
