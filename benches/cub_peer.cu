@@ -100,23 +100,26 @@ void run(const Case& shape, Flush flush) {
   const std::vector<int> offsets = draw_offsets(shape, random);
   std::vector<float> student(offsets.back()), teacher(offsets.back());
   std::uniform_real_distribution<float> log_prob(-4, 0);
-  for (size_t token = 0; token < student.size(); token++) student[token] = log_prob(random), teacher[token] = log_prob(random);
+  for (size_t token = 0; token < student.size(); token++)
+    student[token] = log_prob(random), teacher[token] = log_prob(random);
 
   std::vector<float2> sums(shape.responses);
   const OnGpu<float> gpu_student(student), gpu_teacher(teacher);
   const OnGpu<int> gpu_offsets(offsets);
   const OnGpu<float2> gpu_sums(sums);
-  const auto gaps = thrust::make_transform_iterator(thrust::counting_iterator<int>(0), Gaps{gpu_student.data, gpu_teacher.data});
+  const auto gaps =
+      thrust::make_transform_iterator(thrust::counting_iterator<int>(0), Gaps{gpu_student.data, gpu_teacher.data});
   size_t scratch_bytes = 0;
   const auto reduce = [&](void* scratch) {
-    check(cub::DeviceSegmentedReduce::Reduce(scratch, scratch_bytes, gaps, gpu_sums.data, shape.responses, gpu_offsets.data,
-                                             gpu_offsets.data + 1, AddBoth{}, float2{0, 0}));
+    check(cub::DeviceSegmentedReduce::Reduce(scratch, scratch_bytes, gaps, gpu_sums.data, shape.responses,
+                                             gpu_offsets.data, gpu_offsets.data + 1, AddBoth{}, float2{0, 0}));
   };
   reduce(nullptr);
   const OnGpu<char> scratch{std::vector<char>(scratch_bytes + 1)};
   reduce(scratch.data);
 
-  const std::string name = std::to_string(shape.responses) + "x" + std::to_string(shape.columns) + " f32 " + shape.lengths;
+  const std::string name =
+      std::to_string(shape.responses) + "x" + std::to_string(shape.columns) + " f32 " + shape.lengths;
   check(cudaMemcpy(sums.data(), gpu_sums.data, sums.size() * sizeof(float2), cudaMemcpyDeviceToHost));
   for (int response = 0; response < shape.responses; response++) {
     double signed_sum = 0, absolute_sum = 0;
@@ -131,7 +134,8 @@ void run(const Case& shape, Flush flush) {
     }
   }
   const auto [seconds, host_seconds] = time_cold(flush, [&] { reduce(scratch.data); });
-  printf("{\"case\":\"%s\",\"tokens\":%d,\"seconds\":%g,\"host_seconds\":%g}\n", name.c_str(), offsets.back(), seconds, host_seconds);
+  printf("{\"case\":\"%s\",\"tokens\":%d,\"seconds\":%g,\"host_seconds\":%g}\n", name.c_str(), offsets.back(), seconds,
+         host_seconds);
   fflush(stdout);
 }
 
@@ -142,7 +146,9 @@ int main() {
   size_t scratch_bytes = 0;
   check(cub::DeviceReduce::Sum(nullptr, scratch_bytes, filler.data, total.data, FLUSH_FLOATS));
   const OnGpu<char> scratch{std::vector<char>(scratch_bytes + 1)};
-  const auto flush = [&] { check(cub::DeviceReduce::Sum(scratch.data, scratch_bytes, filler.data, total.data, FLUSH_FLOATS)); };
+  const auto flush = [&] {
+    check(cub::DeviceReduce::Sum(scratch.data, scratch_bytes, filler.data, total.data, FLUSH_FLOATS));
+  };
   const Case cases[] = {{1920, 512, "ragged packed"},   {65536, 512, "ragged packed"}, {4096, 8192, "ragged packed"},
                         {2097152, 31, "ragged packed"}, {1048576, 16, "skewed"},       {65536, 512, "skewed"}};
   for (const Case& shape : cases) run(shape, flush);

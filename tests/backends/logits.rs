@@ -115,6 +115,8 @@ fn vocabularies_around_every_boundary(backends: &[Backend]) {
         let rows =
             [(0.0, last), (-60.0, last), (-60.0, 0), (9.0, last / 2)].map(|(c, at)| peaked(&mut rng, vocab, c, at));
         Case::new(&rows, &[last as i64, 0, 0, last as i64], dtype, vocab % 3, 0).check(backends);
+        // With no peak, any value that is lost or read twice shows.
+        Case::new(&[noise(&mut rng, vocab, 0.0)], &[0], dtype, 1, 0).check(backends);
     }
     Case::new(&[noise(&mut rng, 151_936, 0.0), vec![-3.0; 151_936]], &[151_935, 7], BF16, 0, 0).check(backends);
 }

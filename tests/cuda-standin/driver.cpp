@@ -176,7 +176,9 @@ API cuGetErrorName(int, const char** name) { return give(name, "STANDIN_ERROR");
 API cuGetErrorString(int, const char** text) { return give(text, "an error of the stand-in driver"); }
 
 API cuDeviceGetCount(int* count) { return give(count, int(variables.gpus)); }
-API cuDeviceGet(int* device, int ordinal) { return uint64_t(ordinal) < variables.gpus ? give(device, ordinal) : INVALID_DEVICE; }
+API cuDeviceGet(int* device, int ordinal) {
+  return uint64_t(ordinal) < variables.gpus ? give(device, ordinal) : INVALID_DEVICE;
+}
 API cuDeviceGetName(char* name, int room, int) {
   snprintf(name, room, "stand-in driver (not a GPU)");
   return SUCCESS;
@@ -348,11 +350,13 @@ API cuGraphLaunch(const Graph* graph, uint64_t handle) {
   return sticky;
 }
 
-API cuLaunchKernel(Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
-                   unsigned block_z, unsigned shared_bytes, uint64_t handle, char** parameters, void**) {
+API cuLaunchKernel(Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, uint64_t handle, char** parameters,
+                   void**) {
   IN_CONTEXT_OF(handle);
   const bool legal = grid_x > 0 && grid_x < 1u << 31 && block_x > 0 && block_x <= kernel->max_threads;
-  const bool simulated = grid_y == 1 && grid_z == 1 && block_x % WARP == 0 && block_y == 1 && block_z == 1 && !shared_bytes;
+  const bool simulated =
+      grid_y == 1 && grid_z == 1 && block_x % WARP == 0 && block_y == 1 && block_z == 1 && !shared_bytes;
   if (!legal || !simulated) return INVALID_VALUE;
   return stream(handle).push([=, arguments = std::string(parameters[0], kernel->argument_bytes)] {
     run_grid(*kernel, grid_x, block_x, arguments);

@@ -17,7 +17,9 @@ namespace {
 using u32 = uint32_t;
 using u64 = uint64_t;
 
-[[noreturn]] void unknown() { throw Fault{INVALID_PTX, "this instruction is missing from tests/cuda-standin/instructions.cpp"}; }
+[[noreturn]] void unknown() {
+  throw Fault{INVALID_PTX, "this instruction is missing from tests/cuda-standin/instructions.cpp"};
+}
 
 bool has(const Statement& statement, const char* word) { return std::ranges::count(statement.words, word) > 0; }
 
@@ -54,7 +56,8 @@ void for_each_lane(Lanes lanes, Visit visit) {
 }
 
 template <class Indices, class Compute, size_t... I>
-void set_lanes(Register* registers, Lanes active, const Indices indices, const Compute compute, std::index_sequence<I...>) {
+void set_lanes(Register* registers, Lanes active, const Indices indices, const Compute compute,
+               std::index_sequence<I...>) {
   u64* const to = registers[indices[0]].lane;
   const u64* const from[] = {registers[indices[I + 1]].lane...};
   if (active != ALL_LANES) return for_each_lane(active, [&](unsigned lane) { to[lane] = compute(from[I][lane]...); });
@@ -69,7 +72,9 @@ Action lanewise(const Statement& statement, Compute compute) {
   if (operands.size() != N + 1 || operands[0].registers.size() != 1) unknown();
   std::array<size_t, N + 1> indices;
   for (size_t i = 0; i <= N; i++) indices[i] = operands[i].registers[0];
-  return [=](Register* registers, Lanes active) { set_lanes(registers, active, indices, compute, std::make_index_sequence<N>()); };
+  return [=](Register* registers, Lanes active) {
+    set_lanes(registers, active, indices, compute, std::make_index_sequence<N>());
+  };
 }
 
 u64 permute_bytes(u64 low, u64 high, u64 selectors) {
@@ -91,17 +96,21 @@ Action integer_arithmetic(const Statement& s) {
   if (op == "sub") return lanewise<2>(s, [](u64 a, u64 b) { return a - b; });
   if (op == "neg") return lanewise<1>(s, [](u64 a) { return -a; });
   if (op == "abs") return lanewise<1>(s, [=](u64 a) { return a & read.sign ? -a : a; });
-  if (op == "mul" && has(s, "hi")) return lanewise<2>(s, [=](u64 a, u64 b) {
-    const auto wide = [&](u64 value) -> unsigned __int128 { return read.sign ? __int128(int64_t(read(value))) : read(value); };
-    return u64(wide(a) * wide(b) >> read.bits);
-  });
+  if (op == "mul" && has(s, "hi"))
+    return lanewise<2>(s, [=](u64 a, u64 b) {
+      const auto wide = [&](u64 value) -> unsigned __int128 {
+        return read.sign ? __int128(int64_t(read(value))) : read(value);
+      };
+      return u64(wide(a) * wide(b) >> read.bits);
+    });
   if (op == "mul") return lanewise<2>(s, [=](u64 a, u64 b) { return read(a) * read(b); });
   if (op == "mad" && !has(s, "hi")) return lanewise<3>(s, [=](u64 a, u64 b, u64 c) { return read(a) * read(b) + c; });
-  if (op == "div" || op == "rem") return lanewise<2>(s, [=, remainder = op == "rem"](u64 a, u64 b) {
-    if (read(b) == 0) throw Fault{LAUNCH_FAILED, "division by zero"};
-    const u64 quotient = read.sign ? u64(int64_t(read(a)) / int64_t(read(b))) : read(a) / read(b);
-    return remainder ? a - quotient * b : quotient;
-  });
+  if (op == "div" || op == "rem")
+    return lanewise<2>(s, [=, remainder = op == "rem"](u64 a, u64 b) {
+      if (read(b) == 0) throw Fault{LAUNCH_FAILED, "division by zero"};
+      const u64 quotient = read.sign ? u64(int64_t(read(a)) / int64_t(read(b))) : read(a) / read(b);
+      return remainder ? a - quotient * b : quotient;
+    });
   if (op == "min") return lanewise<2>(s, [=](u64 a, u64 b) { return read.ordered(a) < read.ordered(b) ? a : b; });
   if (op == "max") return lanewise<2>(s, [=](u64 a, u64 b) { return read.ordered(a) < read.ordered(b) ? b : a; });
   if (op == "and") return lanewise<2>(s, [](u64 a, u64 b) { return a & b; });
@@ -109,19 +118,23 @@ Action integer_arithmetic(const Statement& s) {
   if (op == "xor") return lanewise<2>(s, [](u64 a, u64 b) { return a ^ b; });
   if (op == "not") return lanewise<1>(s, [](u64 a) { return ~a; });
   if (op == "shl") return lanewise<2>(s, [](u64 a, u64 by) { return u32(by) < 64 ? a << u32(by) : 0; });
-  if (op == "shr" && read.sign) return lanewise<2>(s, [=](u64 a, u64 by) { return int64_t(read(a)) >> std::min(u32(by), 63u); });
+  if (op == "shr" && read.sign)
+    return lanewise<2>(s, [=](u64 a, u64 by) { return int64_t(read(a)) >> std::min(u32(by), 63u); });
   if (op == "shr") return lanewise<2>(s, [=](u64 a, u64 by) { return u32(by) < 64 ? read(a) >> u32(by) : 0; });
-  if (op == "shf" && has(s, "wrap")) return lanewise<3>(s, [left = has(s, "l")](u64 low, u64 high, u64 by) {
-    return (high << 32 | u32(low)) >> (left ? 32 - by % 32 : by % 32);
-  });
+  if (op == "shf" && has(s, "wrap"))
+    return lanewise<3>(s, [left = has(s, "l")](u64 low, u64 high, u64 by) {
+      return (high << 32 | u32(low)) >> (left ? 32 - by % 32 : by % 32);
+    });
   if (op == "popc") return lanewise<1>(s, [=](u64 a) { return std::popcount(read(a)); });
   if (op == "clz") return lanewise<1>(s, [=](u64 a) { return read.bits - std::bit_width(read(a)); });
   if (op == "prmt" && s.words.size() == 2) return lanewise<3>(s, permute_bytes);
-  if (op == "bfe" && !read.sign) return lanewise<3>(s, [=](u64 a, u64 at, u64 count) { return read(a) >> at % 256 & low_bits(count % 256); });
-  if (op == "bfi") return lanewise<4>(s, [](u64 field, u64 into, u64 at, u64 count) {
-    const u64 place = low_bits(count % 256) << at % 256;
-    return (into & ~place) | (field << at % 256 & place);
-  });
+  if (op == "bfe" && !read.sign)
+    return lanewise<3>(s, [=](u64 a, u64 at, u64 count) { return read(a) >> at % 256 & low_bits(count % 256); });
+  if (op == "bfi")
+    return lanewise<4>(s, [](u64 field, u64 into, u64 at, u64 count) {
+      const u64 place = low_bits(count % 256) << at % 256;
+      return (into & ~place) | (field << at % 256 & place);
+    });
   unknown();
 }
 
@@ -135,7 +148,9 @@ template <class T>
 Action float_arithmetic(const Statement& s) {
   const std::string& op = s.words[0];
   const auto one = [&](auto f) { return lanewise<1>(s, [=](u64 a) { return bits_of(T(f(as<T>(a)))); }); };
-  const auto two = [&](auto f) { return lanewise<2>(s, [=](u64 a, u64 b) { return bits_of(T(f(as<T>(a), as<T>(b)))); }); };
+  const auto two = [&](auto f) {
+    return lanewise<2>(s, [=](u64 a, u64 b) { return bits_of(T(f(as<T>(a), as<T>(b)))); });
+  };
   for (const char* modifier : {"rz", "rm", "rp", "sat", "NaN"})
     if (has(s, modifier)) unknown();
   if (op == "add") return two(std::plus<T>());
@@ -144,7 +159,8 @@ Action float_arithmetic(const Statement& s) {
   if (op == "div") return two(std::divides<T>());
   if (op == "min") return two([](T a, T b) { return a < b || b != b ? a : b; });
   if (op == "max") return two([](T a, T b) { return a > b || b != b ? a : b; });
-  if (op == "fma") return lanewise<3>(s, [](u64 a, u64 b, u64 c) { return bits_of(std::fma(as<T>(a), as<T>(b), as<T>(c))); });
+  if (op == "fma")
+    return lanewise<3>(s, [](u64 a, u64 b, u64 c) { return bits_of(std::fma(as<T>(a), as<T>(b), as<T>(c))); });
   if (op == "neg") return one(std::negate<T>());
   if (op == "abs") return one([](T a) { return std::abs(a); });
   if (op == "ex2") return one([](T a) { return approximate_exp2(float(a)); });
@@ -188,10 +204,11 @@ Action conversion(const Statement& s) {
   const Integer read(from), write(to);
   if (s.words.size() != 3 + size_t(has(s, "rn"))) unknown();
   if (is_integer(from) && is_integer(to)) return lanewise<1>(s, [=](u64 a) { return write(read(a)); });
-  if (is_integer(from) && (to == "f32" || to == "f64")) return lanewise<1>(s, [=](u64 a) {
-    const __int128 value = read.sign ? __int128(int64_t(read(a))) : read(a);
-    return write.bits == 32 ? bits_of(float(value)) : bits_of(double(value));
-  });
+  if (is_integer(from) && (to == "f32" || to == "f64"))
+    return lanewise<1>(s, [=](u64 a) {
+      const __int128 value = read.sign ? __int128(int64_t(read(a))) : read(a);
+      return write.bits == 32 ? bits_of(float(value)) : bits_of(double(value));
+    });
   if (from == "f16" && to == "f32") return lanewise<1>(s, [](u64 a) { return bits_of(float(as<_Float16>(a))); });
   if (from == "f32" && to == "f64") return lanewise<1>(s, [](u64 a) { return bits_of(double(as<float>(a))); });
   if (from == "f64" && to == "f32") return lanewise<1>(s, [](u64 a) { return bits_of(float(as<double>(a))); });
@@ -303,10 +320,14 @@ Action shuffle(const Statement& s) {
   const size_t from = s.operands[1].registers[0], step = s.operands[2].registers[0], clamp = s.operands[3].registers[0];
   const bool up = mode == "up", down = mode == "down", butterfly = mode == "bfly";
   return [=](Register* registers, Lanes) {
-    if (u32(registers[clamp].lane[0]) != (up ? 0 : 31)) throw Fault{LAUNCH_FAILED, "only whole-warp shuffles are simulated"};
+    if (u32(registers[clamp].lane[0]) != (up ? 0 : 31))
+      throw Fault{LAUNCH_FAILED, "only whole-warp shuffles are simulated"};
     const Register values = registers[from];
     for (unsigned lane = 0; lane < WARP; lane++) {
-      const unsigned by = registers[step].lane[lane] % WARP, source = up ? lane - by : down ? lane + by : butterfly ? lane ^ by : by;
+      const unsigned by = registers[step].lane[lane] % WARP, source = up          ? lane - by
+                                                                      : down      ? lane + by
+                                                                      : butterfly ? lane ^ by
+                                                                                  : by;
       registers[to[0]].lane[lane] = values.lane[source < WARP ? source : lane];
       if (to.size() > 1) registers[to[1]].lane[lane] = source < WARP;
     }
@@ -319,7 +340,9 @@ Action reduction(const Statement& s) {
   if (vote && !has(s, "any") && !has(s, "all")) unknown();
   const std::function<u64(u64, u64)> either = std::bit_or<u64>(), both = std::bit_and<u64>();
   const size_t to = s.operands[0].registers[0], from = s.operands[1].registers[0];
-  return [=, combine = !vote ? combination(s) : has(s, "any") ? either : both](Register* registers, Lanes) {
+  return [=, combine = !vote           ? combination(s)
+                       : has(s, "any") ? either
+                                       : both](Register* registers, Lanes) {
     u64 result = registers[from].lane[0];
     for (unsigned lane = 1; lane < WARP; lane++) result = combine(result, registers[from].lane[lane]);
     std::ranges::fill(registers[to].lane, result);
@@ -329,7 +352,8 @@ Action reduction(const Statement& s) {
 Action collective(const Statement& s) {
   const size_t members = s.operands.back().registers[0];
   return [=, action = s.words[0] == "shfl" ? shuffle(s) : reduction(s)](Register* registers, Lanes active) {
-    if (u32(registers[members].lane[0]) != ALL_LANES) throw Fault{LAUNCH_FAILED, "only whole-warp collectives are simulated"};
+    if (u32(registers[members].lane[0]) != ALL_LANES)
+      throw Fault{LAUNCH_FAILED, "only whole-warp collectives are simulated"};
     action(registers, active);
   };
 }

@@ -114,7 +114,8 @@ void lay_out_shared(const std::vector<size_t>& sizes) {
 
 char* shared_bytes(uint64_t address, size_t bytes, bool write) {
   const size_t index = address / shared_address(0) - 1, offset = address % shared_address(0);
-  if (index >= shared.size() || offset + bytes > shared[index].bytes.size()) throw out_of_bounds(bytes, write, "shared memory");
+  if (index >= shared.size() || offset + bytes > shared[index].bytes.size())
+    throw out_of_bounds(bytes, write, "shared memory");
   const Access access{running.first_thread + running.lane, running.epoch};
   for (size_t byte = 0; byte < bytes; byte++) shared[index].history[offset + byte].note(access, write);
   return &shared[index].bytes[offset];

@@ -27,7 +27,8 @@ uint64_t number_after(Text text, const std::string& label) {
 }
 
 std::string as_run(const std::string& opcode) {
-  static const std::vector<std::string> misread = split(getenv("STANDIN_MISREADS") ? getenv("STANDIN_MISREADS") : "", " ");
+  static const std::vector<std::string> misread =
+      split(getenv("STANDIN_MISREADS") ? getenv("STANDIN_MISREADS") : "", " ");
   return misread.size() == 2 && opcode == misread[0] ? misread[1] : opcode;
 }
 
@@ -46,15 +47,19 @@ struct Parser {
     if (isdigit(name[0]) || name[0] == '-') return strtoull(name.c_str(), nullptr, 0);
     if (name == "WARP_SZ") return WARP;
     if (name == kernel.name + "_param_0") return 0;
-    if (name[0] == '%' && name.find('.') != NOWHERE) throw Fault{INVALID_PTX, "grids and blocks have only one dimension"};
+    if (name[0] == '%' && name.find('.') != NOWHERE)
+      throw Fault{INVALID_PTX, "grids and blocks have only one dimension"};
     if (name[0] != '_') return 0xbad0bad0bad0bad0;
     // What is left is a mangled name, which only a shared variable may have.
-    const size_t at = ptx.find(name), line = ptx.rfind('\n', at) + 1;
-    const std::vector<std::string> words = split(ptx.substr(line, ptx.find(';', at) - line), " \t[]");
-    if (words[0] != ".shared") throw Fault{INVALID_PTX, "only shared variables are simulated"};
-    const size_t count = words.back() == name ? 1 : std::stoul(words.back());
-    kernel.shared_variables.push_back(count * std::stoul(words[3].substr(2)) / 8);
-    return shared_address(kernel.shared_variables.size() - 1);
+    for (size_t at = ptx.find(".shared .align"); at != NOWHERE; at = ptx.find(".shared .align", at + 1)) {
+      // Such as `.shared .align 8 .b8 NAME[256];`, or the same with no count.
+      const std::vector<std::string> words = split(ptx.substr(at, ptx.find(';', at) - at), " \t[]");
+      if (words[4] != name) continue;
+      const size_t count = words.size() > 5 ? std::stoul(words[5]) : 1;
+      kernel.shared_variables.push_back(count * std::stoul(words[3].substr(2)) / 8);
+      return shared_address(kernel.shared_variables.size() - 1);
+    }
+    throw Fault{INVALID_PTX, "only shared variables are simulated"};
   }
 
   size_t register_of(const std::string& name) {

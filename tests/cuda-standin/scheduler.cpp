@@ -84,7 +84,8 @@ struct Warp {
     while (!paths.empty()) {
       run_path();
       if (!paths.empty() || !at_collective.lanes) continue;
-      if (at_collective.lanes != ALL_LANES) throw never_reaches(~at_collective.lanes, at_collective.at, "warp collective");
+      if (at_collective.lanes != ALL_LANES)
+        throw never_reaches(~at_collective.lanes, at_collective.at, "warp collective");
       kernel.code[at_collective.at].action(registers, ALL_LANES);
       resume(at_collective.at + 1, ALL_LANES);
       at_collective = {};
@@ -135,7 +136,8 @@ void run_grid(Kernel& kernel, unsigned blocks, unsigned threads, const std::stri
   std::vector<Warp> warps;
   for (unsigned first = 0; first < threads; first += WARP) {
     Register* registers = kernel.warps[first / WARP].data();
-    for (unsigned lane = 0; lane < WARP; lane++) registers[LANE].lane[lane] = lane, registers[THREAD].lane[lane] = first + lane;
+    for (unsigned lane = 0; lane < WARP; lane++)
+      registers[LANE].lane[lane] = lane, registers[THREAD].lane[lane] = first + lane;
     std::ranges::fill(registers[BLOCK_THREADS].lane, threads);
     std::ranges::fill(registers[GRID_BLOCKS].lane, blocks);
     std::ranges::fill(registers[PLANTED_BUG].lane, planted_bug);
@@ -148,7 +150,8 @@ void run_grid(Kernel& kernel, unsigned blocks, unsigned threads, const std::stri
       run_block(warps, block);
     } catch (const Fault& fault) {
       const std::string thread = std::to_string(running.first_thread + running.lane);
-      throw Fault{fault.code, kernel.name + ", block " + std::to_string(block) + ", thread " + thread + ": " + fault.what};
+      throw Fault{fault.code,
+                  kernel.name + ", block " + std::to_string(block) + ", thread " + thread + ": " + fault.what};
     }
   }
 }
