@@ -82,15 +82,15 @@ impl Stream {
     pub(super) fn wait_until(&self, event: &Event) -> Result<()> {
         let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: the stream and the event are live.
-        self.gpu()
-            .call("ordering two streams", || unsafe { result::stream::wait_event(self.raw(), event.raw(), flags) })
+        let wait = || unsafe { result::stream::wait_event(self.raw(), event.raw(), flags) };
+        self.gpu().call("ordering two streams", wait)
     }
 
     fn is_capturing(&self) -> Result<bool> {
         let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the stream is live, and the pointer is to a live status.
-        self.gpu()
-            .call("asking about a stream", || unsafe { sys::cuStreamIsCapturing(self.raw(), &mut status) }.result())?;
+        let ask = || unsafe { sys::cuStreamIsCapturing(self.raw(), &mut status) }.result();
+        self.gpu().call("asking about a stream", ask)?;
         Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
