@@ -142,8 +142,8 @@ def test_board_in_the_infos_suffix_is_shown_and_is_part_of_the_state():
 
     adapter = GymEnvironment(lambda task: Board())
     adapter.reset(0)
-    shown, keys = zip(*((str(adapter.step(board).observation), adapter.state_key()) for board in "xo"), strict=True)
-    assert (shown, len(set(keys))) == (("You moved.\nx", "You moved.\no"), 2)
+    shown, keys = zip(*((str(adapter.step(board).observation), adapter.state_key()) for board in "xz"), strict=True)
+    assert (shown, len(set(keys))) == (("You moved.\nx", "You moved.\nz"), 2)
 
 
 def test_own_rules_for_actions_and_states():

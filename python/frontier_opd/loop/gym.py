@@ -38,8 +38,12 @@ class GymObservation:
 
     def __str__(self) -> str:
         # GEM's games keep the board in the suffix, and their observation says only what just happened.
-        parts = (self.info.get("prefix"), str(self.observation), self.info.get("suffix"))
-        return "\n".join(part for part in parts if isinstance(part, str))
+        text = str(self.observation)
+        before, after = (
+            [part] if isinstance(part, str) and part not in text else []  # A wrapper may have added it already.
+            for part in (self.info.get("prefix"), self.info.get("suffix"))
+        )
+        return "\n".join([*before, text, *after])
 
 
 class GymEnvironment:
