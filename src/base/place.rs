@@ -46,6 +46,7 @@ impl Place {
         Self { file: file.clone(), at, part: None }
     }
 
+    /// This copies the name. A block starts from it, so that threads do not all count references to one copy.
     pub(crate) fn whole(file: &str) -> Self {
         Self::new(&file.into(), At::Whole)
     }

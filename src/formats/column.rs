@@ -60,6 +60,7 @@ impl Column {
     }
 
     /// `None` if the entry is null.
+    #[inline]
     pub fn cell(&self, index: usize) -> Option<Cell<'_>> {
         match &self.kind {
             _ if self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(index)) => None,
@@ -80,6 +81,7 @@ pub(super) struct Cell<'a> {
 pub(super) type Cut<'c> = &'c dyn Fn(&Column, Range<usize>) -> Range<usize>;
 
 impl<'a> Cell<'a> {
+    #[inline]
     pub fn value(self) -> Decoded<Value<'a>> {
         Ok(match &self.column.kind {
             Kind::Numbers(dtype, bytes) => number(*dtype, &bytes[self.index * dtype.size()..][..dtype.size()]),
@@ -96,12 +98,14 @@ impl<'a> Cell<'a> {
     }
 
     /// The column of a list's items, and which of them are this list's.
+    #[inline]
     pub fn items(self) -> Option<(&'a Column, Range<usize>)> {
         let Kind::List { ranges, items } = &self.column.kind else { return None };
         Some((items, ranges[self.index].clone()))
     }
 
     /// The list of tokens inside a batch of one, or inside a tensor of Arrow's or Ray's whose shape varies by row.
+    #[inline]
     pub fn unwrapped(self) -> Self {
         let inner = match (&self.column.kind, self.items()) {
             (Kind::Struct(fields), _) if fields.iter().map(|field| &field.0).eq(["data", "shape"]) => {
@@ -114,6 +118,7 @@ impl<'a> Cell<'a> {
     }
 
     /// A list's items where they lie, if they are all numbers.
+    #[inline]
     pub fn numbers(self) -> Option<HostView<'a>> {
         let (Column { nulls, kind: Kind::Numbers(dtype, bytes) }, range) = self.items()? else { return None };
         if nulls.as_ref().is_some_and(|nulls| nulls.slice(range.start, range.len()).null_count() > 0) {
@@ -129,6 +134,7 @@ impl<'a> Cell<'a> {
     }
 }
 
+#[inline]
 fn number(dtype: DType, bytes: &[u8]) -> Value<'static> {
     let digits = match dtype {
         DType::Bool if bytes[0] <= 1 => return Value::Bool(bytes[0] == 1),

@@ -1,8 +1,7 @@
 //! One row of a table of columns, as a record.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use super::column::{Cell, Column, Kind, push_cell};
 use super::{Visit, json};
@@ -90,6 +89,7 @@ impl<'a> Row<'a> {
     }
 
     /// `None` if a list on the way is too short, and `Some(None)` for a null.
+    #[inline]
     fn follow(&self, path: &[usize]) -> Option<Option<Cell<'a>>> {
         let mut cell = Some(self.cell);
         for &step in path {
@@ -102,6 +102,7 @@ impl<'a> Row<'a> {
         Some(cell)
     }
 
+    #[inline]
     fn find(&self, field: Field) -> Option<Option<Cell<'a>>> {
         self.follow(self.paths.fields[field as usize].as_ref()?)
     }
@@ -189,12 +190,12 @@ fn add_names(cell: Option<Cell>, name: String, names: &mut Vec<FieldName>) {
 }
 
 /// Visits all of `table`, which holds these `rows` of the input `name`.
-pub(super) fn visit_all(name: &Arc<str>, table: &Column, rows: Range<usize>, rules: &Rules, visit: Visit) {
-    let _: ControlFlow<()> = Row::all(table, 0..rows.len(), rules).zip(rows).try_for_each(|(row, number)| {
-        let place = Place::new(name, At::Row(number as u64));
-        match row {
-            Ok(row) => visit(&place, Ok(&row)),
-            Err(cause) => visit(&place, Err(cause)),
+pub(super) fn visit_all(name: &str, table: &Column, rows: Range<usize>, rules: &Rules, visit: Visit) {
+    let mut place = Place::whole(name);
+    for (row, number) in Row::all(table, 0..rows.len(), rules).zip(rows) {
+        place.at = At::Row(number as u64);
+        if visit(&place, row.as_ref().map(|row| row as &dyn Record).map_err(Clone::clone)).is_break() {
+            break;
         }
-    });
+    }
 }

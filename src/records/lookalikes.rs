@@ -20,15 +20,14 @@ impl Lookalike {
     }
 
     /// The class of a field with this dotted name, such as `loss_masks` or `response_len`.
+    #[inline]
     pub(super) fn of(name: &str) -> Option<Self> {
         let singular = name.strip_suffix('s').unwrap_or(name).as_bytes();
-        let ends_with = |end: &str| {
-            singular.len().checked_sub(end.len()).is_some_and(|at| singular[at..].eq_ignore_ascii_case(end.as_bytes()))
-        };
-        if ends_with("mask") {
+        if ends_with(singular, b"mask") {
             return Some(Self::Mask);
         }
-        if !["len", "length", "num_token", "token_count"].into_iter().any(ends_with) {
+        let is_length = ends_with(singular, b"len") || ends_with(singular, b"length");
+        if !(is_length || ends_with(singular, b"num_token") || ends_with(singular, b"token_count")) {
             return None;
         }
         let name = name.to_ascii_lowercase();
@@ -36,4 +35,9 @@ impl Lookalike {
         let is_of_response = !name.contains('.') || name.contains("response") || name.contains("completion");
         (is_of_response && !OTHER_MEASURES.iter().any(|word| name.contains(word))).then_some(Self::Length)
     }
+}
+
+#[inline(always)]
+fn ends_with<const N: usize>(name: &[u8], lowercase: &[u8; N]) -> bool {
+    name.last_chunk::<N>().is_some_and(|end| end.eq_ignore_ascii_case(lowercase))
 }

@@ -53,6 +53,8 @@ pub(crate) struct Rules<'a> {
     pub fields: &'a Fields,
     pub demands: Demands,
     sought: Vec<(&'a str, Field, Choice)>,
+    /// Those of the names that lead inside an object or a list.
+    dotted: Vec<&'a str>,
     /// The fields that the caller has named, and that every response must therefore have.
     named: Vec<Field>,
 }
@@ -84,7 +86,8 @@ impl<'a> Rules<'a> {
                 named.push(field);
             }
         }
-        Self { fields, demands, sought, named }
+        let dotted = sought.iter().map(|sought| sought.0).filter(|name| name.contains('.')).collect();
+        Self { fields, demands, sought, dotted, named }
     }
 
     /// The names to look for, first choices before second ones.
@@ -94,15 +97,19 @@ impl<'a> Rules<'a> {
 
     /// The fields that are read under this dotted name.
     pub fn fields_named(&self, name: &str) -> impl Iterator<Item = (Field, Choice)> {
-        self.sought.iter().filter(move |sought| sought.0 == name).map(|&(_, field, choice)| (field, choice))
+        // Every key of every JSON record comes here. The first byte rules out most names without a call of `memcmp`.
+        let is_match = move |sought: &str| sought.as_bytes().first() == name.as_bytes().first() && sought == name;
+        let candidates = self.sought.iter().filter(move |sought| sought.0.len() == name.len());
+        candidates.filter(move |sought| is_match(sought.0)).map(|&(_, field, choice)| (field, choice))
     }
 
     /// Whether a field lies inside the object or list of this dotted name.
     pub fn looks_inside(&self, name: &str) -> bool {
-        self.sought.iter().any(|sought| sought.0.strip_prefix(name).is_some_and(|rest| rest.starts_with('.')))
+        self.dotted.iter().any(|dotted| dotted.strip_prefix(name).is_some_and(|rest| rest.starts_with('.')))
     }
 
     /// Whether a field of this dotted name, which no one asked for, could describe padding.
+    #[inline]
     pub fn lookalike(&self, name: &str) -> Option<Lookalike> {
         let class = Lookalike::of(name).filter(|class| !self.fields.is_waived(class.field()))?;
         (!self.demands.labels_only && !self.fields.is_taken(name)).then_some(class)
@@ -205,13 +212,15 @@ impl<'a> Reader<'a> {
     }
 
     /// `None` if the field is absent.
+    #[inline]
     pub(super) fn value(&self, field: Field) -> Judged<Option<Value<'a>>> {
         self.record.value(field).map_err(|cause| self.place.fault(cause))
     }
 
     /// `None` if the field is absent or null.
+    #[inline]
     pub(super) fn given(&self, field: Field) -> Judged<Option<Value<'a>>> {
-        Ok(self.value(field)?.filter(|value| *value != Value::Null))
+        Ok(self.value(field)?.filter(|value| !matches!(value, Value::Null)))
     }
 
     pub(super) fn optional<T: FromValue>(&self, field: Field) -> Judged<Option<T>> {

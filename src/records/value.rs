@@ -105,6 +105,7 @@ pub(crate) enum Numbers<'a> {
 }
 
 impl Numbers<'_> {
+    #[inline]
     pub fn view(&self) -> HostView<'_> {
         match self {
             Self::Stored(view) => *view,

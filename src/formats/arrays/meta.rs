@@ -65,15 +65,16 @@ impl Meta {
 
 /// Visits all of `table`, which holds these `rows` of the input `name`, each with its description.
 pub(super) fn visit_all(
-    name: &Arc<str>,
+    name: &str,
     table: &Column,
     rows: Range<usize>,
     descriptions: &[Description],
     rules: &Rules,
     visit: Visit,
 ) -> Result<()> {
+    let mut place = Place::whole(name);
     for ((row, number), description) in Row::all(table, 0..rows.len(), rules).zip(rows).zip(descriptions) {
-        let place = Place::new(name, At::Row(number as u64));
+        place.at = At::Row(number as u64);
         let object = Object::read(&mut Cursor::new(&description.json), rules, Default::default());
         let flow = match (row, object) {
             (Ok(row), Ok(object)) => visit(&place, Ok(&Described { row, object, rules })),

@@ -81,10 +81,17 @@ fn nearest(digits: u64, places: usize) -> Option<f64> {
 #[inline(always)]
 fn entry(window: &[u8; BEFORE + AFTER]) -> Option<(f64, usize)> {
     let [b'-', unit @ b'0'..=b'9', b'.', ..] = window[BEFORE..] else { return None };
-    let [a, b, c] = [0, 8, 16].map(|at| leading_digits(word(window, BEFORE + 3 + at)));
-    let mut places = a + (a / 8) * (b + (b / 8) * c);
-    let (mut end, unit) = (BEFORE + 3 + places, u64::from(unit - b'0'));
-    let [high, middle, low] = [0, 8, 16].map(|at| join(word(window, end - 24 + at) & word(&LAST_DIGITS, places + at)));
+    // The digits after the point fill up to three words. A word counts only if the one before it is all digits.
+    let fraction = BEFORE + 3;
+    let first = leading_digits(word(window, fraction));
+    let second = leading_digits(word(window, fraction + 8));
+    let third = leading_digits(word(window, fraction + 16));
+    let mut places = first + (first / 8) * (second + (second / 8) * third);
+    let (mut end, unit) = (fraction + places, u64::from(unit - b'0'));
+    // The 24 bytes that end with the last digit, less all that are not of the fraction.
+    let high = join(word(window, end - 24) & word(&LAST_DIGITS, places));
+    let middle = join(word(window, end - 16) & word(&LAST_DIGITS, places + 8));
+    let low = join(word(window, end - 8) & word(&LAST_DIGITS, places + 16));
     if places == 0 || high >= 1000 || (unit > 0) & (TENS[places] == 0) {
         return None;
     }

@@ -28,9 +28,9 @@ pub(super) fn blocks<'a>(name: Arc<str>, stream: Stream, in_memory: bool, rules:
     Box::new(Splitter::new(name.clone(), stream, in_memory).map(move |pieces| {
         let (pieces, name) = (pieces?, name.clone());
         let block: Block = Box::new(move |visit| {
-            let mut lists = lists::TokenLists::default();
+            let (mut place, mut lists) = (Place::whole(&name), lists::TokenLists::default());
             for (range, at) in pieces.ranges {
-                let place = Place::new(&name, at);
+                place.at = at;
                 let flow = visit_piece(&pieces.text[range], &place, rules, &mut lists, visit);
                 if flow.unwrap_or_else(|cause| visit(&place, Err(cause))).is_break() {
                     break;
@@ -68,9 +68,9 @@ pub(crate) fn value(json: &str) -> Decoded<Value<'_>> {
         "true" | "false" => Value::Bool(json == "true"),
         _ if json.starts_with('"') => Value::Text(Cursor::new(json).string()?),
         _ if json.starts_with(['[', '{']) => Value::Nested(json.into()),
-        _ => match (json.parse(), || json.parse()) {
-            (Ok(integer), _) => Value::Integer(integer),
-            (_, float) => Value::from_float(float().map_err(|_| "not valid JSON")?, f64::MANTISSA_DIGITS),
+        _ => match json.parse() {
+            Ok(integer) => Value::Integer(integer),
+            Err(_) => Value::from_float(json.parse().map_err(|_| "not valid JSON")?, f64::MANTISSA_DIGITS),
         },
     })
 }
