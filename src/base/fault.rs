@@ -48,7 +48,7 @@ pub enum Cause {
     #[error("token {token}: {name} value {found} is neither 0 nor 1")]
     BadMask { name: String, token: usize, found: String },
     /// The `field`, a mask or lengths, is not given, but other fields look like it. Ignoring them could score padding.
-    #[error("there is no {field}, but there is {}", listed(lookalikes))]
+    #[error("there {} no {field}, but there is {}", if field.ends_with('s') { "are" } else { "is" }, listed(lookalikes))]
     Unnamed { field: &'static str, lookalikes: Vec<String> },
     /// An active value cannot be a log-prob.
     #[error("token {token}: {side} log-prob {value} {}", status.explanation())]
