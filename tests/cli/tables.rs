@@ -56,7 +56,7 @@ fn a_pool_in_parquet_loses_no_value() {
 fn rows_keep_their_order_and_numbers_across_blocks_and_row_groups() {
     let rng = &mut fastrand::Rng::with_seed(2);
     let mut row = |turn: usize| {
-        let tokens = if turn % 97 == 0 { 3000 } else { rng.usize(0..200) };
+        let tokens = if turn.is_multiple_of(97) { 3000 } else { rng.usize(0..200) };
         let mut side = || (0..tokens).map(|_| -rng.f64()).collect::<Vec<_>>();
         json!({"turn": turn, "student_logp": side(), "teacher_logp": side()})
     };

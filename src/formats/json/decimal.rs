@@ -2,6 +2,9 @@
 //!
 //! A general parser branches on the number of digits, which varies at random from one log-prob to the next.
 //! This reads a fixed 24 bytes and does not. What it is unsure of, it leaves to the general parser.
+//!
+//! It is worth keeping only while the whole command is at least 1.5 times as fast with it. On the 1 GB file of
+//! benches/jsonl.py, `select` took 1.6 times as long with jiter's own loop over each list (two Zen 5 cores).
 
 /// The most decimal places, the exponent included: 5^27 is the last power that fits in 63 bits.
 const PLACES: usize = 27;
