@@ -1,4 +1,4 @@
-"""The Triton peers of peers.py. Each function returns a few launch shapes, and the fastest is used.
+"""The Triton peers of peers.py and divergence.py. Each function returns a few launch shapes, and the fastest is used.
 
 Like ours, they read the mask first, never load padding, and read each value once. They sum in f32 and check nothing.
 """
@@ -92,6 +92,34 @@ def logprob_kernel(logits, ids, mask, out, vocab, BLOCK: tl.constexpr):
     tl.store(out + row, logprob)
 
 
+@triton.jit
+def divergence_kernel(student, teacher, ids, out, rows, vocab, BLOCK: tl.constexpr):
+    row = tl.program_id(0)
+    student += row.to(tl.int64) * vocab
+    teacher += row.to(tl.int64) * vocab
+    # For each side: its maximum, and its sums of exponentials, of those times its logits, and times the other's.
+    s_top, s_sum, s_own, s_other = -3.0e38, 0.0, 0.0, 0.0
+    t_top, t_sum, t_own, t_other = -3.0e38, 0.0, 0.0, 0.0
+    for start in range(0, vocab, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        s = tl.load(student + column, column < vocab, -3.0e4).to(tl.float32)
+        t = tl.load(teacher + column, column < vocab, -3.0e4).to(tl.float32)
+        s_higher, t_higher = tl.maximum(s_top, tl.max(s)), tl.maximum(t_top, tl.max(t))
+        s_factor, t_factor = tl.exp(s_top - s_higher), tl.exp(t_top - t_higher)
+        p, q = tl.exp(s - s_higher), tl.exp(t - t_higher)
+        s_sum, t_sum = s_sum * s_factor + tl.sum(p), t_sum * t_factor + tl.sum(q)
+        s_own, t_own = s_own * s_factor + tl.sum(p * s), t_own * t_factor + tl.sum(q * t)
+        s_other, t_other = s_other * s_factor + tl.sum(p * t), t_other * t_factor + tl.sum(q * s)
+        s_top, t_top = s_higher, t_higher
+    s_log, t_log, chosen = s_top + tl.log(s_sum), t_top + tl.log(t_sum), tl.load(ids + row)
+    tl.store(out + row, (s_own - s_other) / s_sum - s_log + t_log)
+    tl.store(out + rows + row, (t_own - t_other) / t_sum - t_log + s_log)
+    tl.store(out + 2 * rows + row, s_log - s_own / s_sum)
+    tl.store(out + 3 * rows + row, t_log - t_own / t_sum)
+    tl.store(out + 4 * rows + row, tl.load(student + chosen).to(tl.float32) - s_log)
+    tl.store(out + 5 * rows + row, tl.load(teacher + chosen).to(tl.float32) - t_log)
+
+
 def scorers(student: Tensor, teacher: Tensor, third: Tensor, gaps: bool) -> list[Callable[[], Any]]:
     """`third` is a mask or, for packed values, offsets. A padded row's length must be a multiple of eight."""
     packed = student.dim() == 1
@@ -127,3 +155,12 @@ def logprobs(logits: Tensor, ids: Tensor, mask: Tensor) -> list[Callable[[], Any
         return out
 
     return [partial(run, block, warps) for block, warps in [(2048, 4), (4096, 4), (8192, 8), (16384, 16)]]
+
+
+def divergences(student: Tensor, teacher: Tensor, ids: Tensor) -> list[Callable[[], Any]]:
+    def run(block: int, warps: int) -> tuple[Tensor, ...]:
+        out = torch.empty(6, len(student), device=student.device)
+        divergence_kernel[(len(student),)](student, teacher, ids, out, *student.shape, block, num_warps=warps)
+        return out.unbind()
+
+    return [partial(run, block, warps) for block, warps in [(512, 1), (2048, 4), (4096, 4), (8192, 8)]]

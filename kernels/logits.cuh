@@ -19,7 +19,57 @@ struct LogitsArgs {
   double inverse_temperature;
   float scale;  // log2(e) / temperature
   int vocab;
+  int planes;  // in `output`
 };
+
+// As in src/ops/logits/planes.rs. A plane has one float for each block.
+enum Plane { LOGPROB, REFERENCE, LOG_SUM, ENTROPY, KL, SIDE_PLANES };
+
+template <class Float>
+INLINE Float& entry(Float* planes, int plane) {
+  return planes[u64(plane) * gridDim.x + blockIdx.x];
+}
+
+INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
+
+// This block's place in the batch.
+struct Position {
+  u32 response, token;
+  i64 id;  // 0 without ids
+  bool active, faulty;  // a masked position is neither
+
+  INLINE explicit Position(const LogitsArgs& args) : response(blockIdx.x / u32(args.tokens)), token(blockIdx.x % u32(args.tokens)) {
+    const u64 mask = args.mask.data ? load_bits(args.mask.at(response, token), args.mask.size) : args.mask.one;
+    id = args.ids.data ? load_integer(args.ids, response, token) : 0;
+    active = mask == args.mask.one && id >= 0 && id < args.vocab;
+    faulty = !active && mask & ~args.mask.sign;
+  }
+
+  INLINE const char* row(const LogitsArgs& args) const { return args.logits + response * args.response_pitch + token * args.token_pitch; }
+};
+
+// Writes the planes of a position that is faulty, or else masked.
+INLINE void write_no_result(const LogitsArgs& args, bool faulty, int planes) {
+#pragma unroll 1
+  for (int plane = 0; plane < planes; plane++) entry(args.output, plane) = faulty ? quiet_nan_f32() : plane == LOG_SUM ? minus_infinity() : 0.0f;
+}
+
+template <DType TYPE>
+INLINE u32 load_logit(Row<TYPE> row, i64 id) {
+  return u32(load_bits(row.data + id * Chunk<TYPE>::SIZE, Chunk<TYPE>::SIZE));
+}
+
+INLINE float warp_max(float value) {
+#pragma unroll
+  for (u32 step = WARP / 2; step > 0; step /= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, step));
+  return value;
+}
+
+INLINE double warp_sum(double value) {
+#pragma unroll
+  for (u32 step = WARP / 2; step > 0; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+  return value;
+}
 
 // The sum so far of 2^((x - reference) * scale). A finite start keeps tiles of -inf from making NaN.
 struct RunningSum {
@@ -46,28 +96,22 @@ struct RunningSum {
 
 // Gives every lane the warp's sum.
 INLINE void merge_warp(RunningSum& running, float scale) {
-  float highest = running.reference;
-#pragma unroll
-  for (u32 step = WARP / 2; step > 0; step /= 2) highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, highest, step));
-  running.move_to(highest, scale);
-#pragma unroll
-  for (u32 step = WARP / 2; step > 0; step /= 2) running.sum += __shfl_xor_sync(ALL_LANES, running.sum, step);
+  running.move_to(warp_max(running.reference), scale);
+  running.sum = warp_sum(running.sum);
 }
 
 // Writes 0 for a masked position, and NaN for one that has no log-prob.
 template <DType TYPE>
 INLINE void token_logprob(const LogitsArgs& args) {
-  const u32 response = blockIdx.x / u32(args.tokens), token = blockIdx.x % u32(args.tokens);
-  const u64 mask = args.mask.data ? load_bits(args.mask.at(response, token), args.mask.size) : args.mask.one;
-  const i64 id = load_integer(args.ids, response, token);
-  if (mask != args.mask.one || id < 0 || id >= args.vocab) {
-    if (threadIdx.x == 0) args.output[blockIdx.x] = mask & ~args.mask.sign ? quiet_nan_f32() : 0.0f;
+  const Position position(args);
+  if (!position.active) {
+    if (threadIdx.x == 0) write_no_result(args, position.faulty, args.planes);
     return;
   }
-  const char* row = args.logits + response * args.response_pitch + token * args.token_pitch;
-  const u32 chosen = threadIdx.x == 0 ? u32(load_bits(row + id * Chunk<TYPE>::SIZE, Chunk<TYPE>::SIZE)) : 0;
+  const Row<TYPE> row{position.row(args)};
+  const u32 chosen = threadIdx.x == 0 ? load_logit(row, position.id) : 0;
   RunningSum running;
-  read_rows<LOGITS_CHUNKS>(args.vocab, [&](auto, const auto& tile) { running.add(tile, args.scale); }, Row<TYPE>{row});
+  read_rows<LOGITS_CHUNKS>(args.vocab, [&](auto, const auto& tile) { running.add(tile, args.scale); }, row);
 
   __shared__ float references[ROW_BLOCK / WARP];
   __shared__ double sums[ROW_BLOCK / WARP];
@@ -78,8 +122,10 @@ INLINE void token_logprob(const LogitsArgs& args) {
   running = threadIdx.x < ROW_BLOCK / WARP ? RunningSum{references[threadIdx.x], sums[threadIdx.x]} : RunningSum{};
   merge_warp(running, args.scale);
   if (threadIdx.x != 0) return;
-  const double logprob = (to_double(chosen, TYPE) - running.reference) * args.inverse_temperature - log(running.sum);
-  args.output[blockIdx.x] = running.sum > 0 ? float(fmin(logprob, 0.0)) : quiet_nan_f32();
+  if (!(running.sum > 0)) return write_no_result(args, true, args.planes);
+  const double log_sum = log(running.sum), logprob = (to_double(chosen, TYPE) - running.reference) * args.inverse_temperature - log_sum;
+  entry(args.output, LOGPROB) = float(fmin(logprob, 0.0));
+  if (args.planes > LOG_SUM) entry(args.output, REFERENCE) = running.reference, entry(args.output, LOG_SUM) = float(log_sum);
 }
 
 KERNEL(logits_f32, ROW_BLOCK, 4, LogitsArgs) { token_logprob<F32>(args); }

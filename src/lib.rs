@@ -6,6 +6,7 @@
 //! |---|---|
 //! | describe arrays without copying them | [`View`], [`Batch`] |
 //! | turn logits into log-probs, if you hold logits | [`token_logprobs`], [`logit_scores`] |
+//! | get exact KLs and entropies from both models' logits | [`token_divergences`]; for gradients, [`planes`] |
 //! | score each response | [`response_scores`], [`token_gaps`]; for data on a GPU, [`cuda`] |
 //! | rank the states where the student is furthest from the teacher | [`select_frontier`], [`state_key`] |
 //! | judge the teacher's bridges | [`accept_bridge`], [`accept_trials`] |
@@ -67,6 +68,7 @@ pub use method::frontier::{Candidate, Ineligible, Occurrence, SelectOptions, ine
 pub use method::pool::{PoolEntry, training_pool};
 pub use method::state_key::state_key;
 pub use ops::cuda;
+pub use ops::divergence::{Divergences, planes, response_means, token_divergences};
 pub use ops::logits::{HostLogits, Logits, MAX_VOCAB, logit_scores, token_logprobs};
 pub use ops::options::{Device, OnInvalid, Options};
 pub use ops::score::{Gaps, Scores, response_scores, score_into, token_gaps};

@@ -1,7 +1,7 @@
 //! candle tensors in and out. With the `candle-cuda` feature the same tests need, and use, a real GPU.
 
 use candle_core::{D, DType, Device, IndexOp, Result, Tensor, Var};
-use frontier_opd::candle::{Responses, Tensors, response_scores, token_gaps, token_logprobs};
+use frontier_opd::candle::{Responses, Tensors, response_scores, token_divergences, token_gaps, token_logprobs};
 use frontier_opd::{Options, Status};
 
 fn device() -> Result<Device> {
@@ -78,5 +78,26 @@ fn logprobs_of_sliced_logits_match_candles_own() -> Result<()> {
     let expected = (scaled.gather(&ids.unsqueeze(2)?, 2)?.squeeze(2)? - scaled.log_sum_exp(D::Minus1)?)?;
     let worst = (found.to_dtype(DType::F64)? - expected)?.abs()?.max_all()?.to_scalar::<f64>()?;
     approx::assert_abs_diff_eq!(worst, 0.0, epsilon = 1e-5);
+    Ok(())
+}
+
+#[test]
+fn divergences_of_sliced_logits_match_candles_own() -> Result<()> {
+    let angles = Tensor::arange(0f32, 2.0 * 4.0 * 50.0, &device()?)?.reshape((2, 4, 50))?;
+    let student = (angles.sin()? * 5.0)?.i((.., ..3, ..47))?;
+    let teacher = (angles.cos()? * 3.0)?.to_dtype(DType::BF16)?.i((.., 1.., ..47))?;
+    let mask = Tensor::new(&[[1u8, 1, 0], [1, 1, 1]], angles.device())?;
+    let found = token_divergences(&student, &teacher, None, Some(&mask), [2.0, 1.0], &Options::default()).unwrap();
+
+    let log_softmax = |logits: Tensor| logits.broadcast_sub(&logits.log_sum_exp(D::Minus1)?.unsqueeze(2)?);
+    let (own, other) =
+        (log_softmax((student.to_dtype(DType::F64)? / 2.0)?)?, log_softmax(teacher.to_dtype(DType::F64)?)?);
+    let active = mask.to_dtype(DType::F64)?;
+    let expected = ((own.exp()? * (&own - other)?)?.sum(D::Minus1)? * &active)?;
+    let means = (expected.sum(1)? / active.sum(1)?)?;
+    for (found, expected) in [(found.reverse_kl.to_dtype(DType::F64)?, expected), (found.mean_kl, means)] {
+        approx::assert_abs_diff_eq!((found - expected)?.abs()?.max_all()?.to_scalar::<f64>()?, 0.0, epsilon = 1e-4);
+    }
+    assert!(found.student_logp.is_none());
     Ok(())
 }

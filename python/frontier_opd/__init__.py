@@ -18,6 +18,7 @@ from ._accept import (
     training_pool,
 )
 from ._diagnostic import Diagnostic, diagnostic
+from ._divergences import Divergences, token_divergences
 from ._errors import DeviceError, InvalidResponseError
 from ._files import Checked, Finding, Rollouts, check, read_rollouts, read_trials
 from ._frontier import Candidate, select_frontier, state_key
@@ -35,6 +36,7 @@ __all__ = [
     "Decisions",
     "DeviceError",
     "Diagnostic",
+    "Divergences",
     "Finding",
     "InvalidResponseError",
     "PoolEntry",
@@ -56,6 +58,7 @@ __all__ = [
     "save_rollouts",
     "select_frontier",
     "state_key",
+    "token_divergences",
     "token_gaps",
     "token_logprobs",
     "training_pool",

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._arrays import Route
+from ._divergences import Lent
 from ._inputs import Path, Reading
 
 _Three: TypeAlias = tuple[object, object, object]
@@ -52,6 +53,9 @@ def score(
 def token_logprobs(
     models: Sequence[tuple[Array, float, str | None]], ids: Array, mask: Array | None, route: Route
 ) -> list[Any]: ...
+def forward(lent: Lent, route: Route) -> Any: ...
+def backward(lent: Lent, results: Array, weights: Array, gradient: Array, route: Route) -> None: ...
+def response_means(values: Array, mask: Array, offsets: Array | None, spans: Array | None) -> list[float]: ...
 def select_frontier(
     disagreement: NDArray[np.float64],
     ids: _Three,

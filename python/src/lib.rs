@@ -5,6 +5,7 @@ mod accept;
 mod array;
 mod blocks;
 mod column;
+mod divergence;
 mod error;
 mod files;
 mod frontier;
@@ -40,6 +41,7 @@ mod _native {
         array::Array,
         blocks::{label_block, score_block, select_among},
         diagnostic,
+        divergence::{backward, forward, response_means},
         files::{check, judge, read_rollouts, read_trials, run, save},
         frontier::select_frontier,
         input::Input,

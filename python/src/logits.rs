@@ -18,22 +18,39 @@ struct Inputs<'a> {
 
 impl Inputs<'_> {
     fn view<'a, M: Addressable<'a>>(&'a self) -> Result<Logits<M>> {
-        let (source, strides, ids) = (self.logits.source, &self.logits.strides, &self.ids.source.shape);
-        let (vocab, strides) = match source.shape[..] {
-            [tokens, vocab] if ids[..] == [tokens] => (vocab, [0, strides[0]]),
-            [responses, tokens, vocab] if ids[..] == [responses, tokens] => (vocab, [strides[0], strides[1]]),
-            ref shape => {
-                return Err(Error::Shape(format!(
-                    "{} of shape {shape:?} and ids of shape {ids:?} do not match: they must be \
-                     [tokens, vocab] and [tokens], or [responses, tokens, vocab] and [responses, tokens]",
-                    source.name
-                )));
-            }
-        };
-        let logits = Logits::strided(M::of(&self.logits), source.dtype, vocab, strides, self.ids.view()?)?;
-        let logits = logits.with_temperature(self.temperature)?;
-        self.mask.as_ref().map_or(Ok(logits), |mask| logits.with_mask(mask.view()?))
+        logits_view(&self.logits, self.temperature, Some(&self.ids), self.mask.as_ref())
     }
+}
+
+/// A model's logits, with the ids and the mask if there are any.
+pub fn logits_view<'a, M: Addressable<'a>>(
+    logits: &'a Placed,
+    temperature: f64,
+    ids: Option<&'a Placed>,
+    mask: Option<&'a Placed>,
+) -> Result<Logits<M>> {
+    let (Array { name, shape, dtype, .. }, strides) = (logits.source, &logits.strides);
+    let (positions, vocab, strides) = match shape[..] {
+        [tokens, vocab] => ((1, tokens), vocab, [0, strides[0]]),
+        [responses, tokens, vocab] => ((responses, tokens), vocab, [strides[0], strides[1]]),
+        _ => {
+            let expected = "[tokens, vocab] or [responses, tokens, vocab]";
+            return Err(Error::Shape(format!("{name} of shape {shape:?} must be {expected}")));
+        }
+    };
+    let view = match ids {
+        None => Logits::without_ids(M::of(logits), *dtype, vocab, strides, positions),
+        Some(ids) if ids.source.shape == shape[..shape.len() - 1] => {
+            Logits::strided(M::of(logits), *dtype, vocab, strides, ids.view()?)
+        }
+        Some(ids) => Err(Error::Shape(format!(
+            "{name} of shape {shape:?} and ids of shape {:?} do not match: they must be \
+             [tokens, vocab] and [tokens], or [responses, tokens, vocab] and [responses, tokens]",
+            ids.source.shape
+        ))),
+    };
+    let view = view?.with_temperature(temperature)?;
+    mask.map_or(Ok(view), |mask| view.with_mask(mask.view()?))
 }
 
 /// A model's logits, its temperature, and the side that names it in messages.

@@ -163,6 +163,19 @@ impl Placed<'_> {
         self.source.dtype
     }
 
+    /// The bytes of an array on the host, to write to.
+    ///
+    /// # Safety
+    /// The array must be writable, and nothing else may read or write it meanwhile.
+    pub unsafe fn host_bytes_mut(&mut self) -> &mut [u8] {
+        assert!(self.ordinal.is_none(), "GPU memory written as host memory");
+        if self.len == 0 {
+            return &mut [];
+        }
+        // SAFETY: `self` borrows or owns these bytes, and the rest is the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.len) }
+    }
+
     /// A matrix, or a vector as one row.
     pub fn view<'a, M: Addressable<'a>>(&'a self) -> Result<View<M>> {
         match self.source.shape[..] {

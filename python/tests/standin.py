@@ -1,6 +1,7 @@
 """Arrays in the memory of the stand-in CUDA driver, whose streams run only when something waits for them."""
 
 import contextlib
+import copy
 import ctypes
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from types import SimpleNamespace
@@ -74,13 +75,13 @@ class Device:
     def __init__(self, driver, values, view=lambda array: array, upload=True):
         values = np.ascontiguousarray(values)
         self.driver, self.memory = driver, _Memory(driver, values.nbytes)
-        self.view = view(np.asarray(self.memory).view(values.dtype).reshape(values.shape))
-        self.shape, self.strides, self.dtype, self.ndim = (
-            getattr(self.view, a) for a in ("shape", "strides", "dtype", "ndim")
-        )
-        self.data = SimpleNamespace(ptr=self.view.ctypes.data)
+        self.show(view(np.asarray(self.memory).view(values.dtype).reshape(values.shape)))
         if upload and values.size:
             driver.call("cuMemcpyHtoDAsync_v2", self.memory.address, values.ctypes.data, values.nbytes, driver.stream)
+
+    def show(self, view):
+        self.view, self.data = view, SimpleNamespace(ptr=view.ctypes.data)
+        self.shape, self.strides, self.dtype, self.ndim = view.shape, view.strides, view.dtype, view.ndim
 
     def get(self):
         host = np.empty(self.memory.size, np.uint8)
@@ -117,6 +118,11 @@ def imitate_cupy(driver):
 
     class Array(Device):
         device = Ordinal()
+
+        def __getitem__(self, index):
+            part = copy.copy(self)
+            part.show(self.view[index])
+            return part
 
         def copy(self, order):
             return Array(driver, self.get())

@@ -55,6 +55,31 @@ def assert_logprobs(found, expected):
     assert (found <= 0).all()
 
 
+def exact_divergences(student, teacher, ids=None, mask=None, student_temperature=1.0, teacher_temperature=1.0):
+    def log_softmax(logits, temperature):
+        scaled = np.asarray(logits, np.float64) / temperature
+        return scaled - np.logaddexp.reduce(scaled, -1, keepdims=True)
+
+    own, other = log_softmax(student, student_temperature), log_softmax(teacher, teacher_temperature)
+    exact = {
+        "reverse_kl": (np.exp(own) * (own - other)).sum(-1),
+        "forward_kl": (np.exp(other) * (other - own)).sum(-1),
+        "student_entropy": -(np.exp(own) * own).sum(-1),
+        "teacher_entropy": -(np.exp(other) * other).sum(-1),
+    }
+    if ids is not None:
+        exact |= {"student_logp": exact_logprobs(own, ids), "teacher_logp": exact_logprobs(other, ids)}
+    return exact if mask is None else {name: np.where(mask, values, 0) for name, values in exact.items()}
+
+
+def assert_divergences(found, expected):
+    assert (found.student_logp is None) == (found.teacher_logp is None) == ("student_logp" not in expected)
+    for name, values in expected.items():
+        own = np.array(getattr(found, name).tolist())
+        assert own.shape == values.shape
+        np.testing.assert_allclose(own, values, rtol=1e-4, atol=1e-4, equal_nan=False, err_msg=name)
+
+
 class Foreign:
     """An array that speaks DLPack and nothing else."""
 

@@ -6,7 +6,15 @@ import sys
 import numpy as np
 import pytest
 from standin import Device, imitate_cupy, open_driver
-from support import assert_logprobs, assert_scores, exact_logprobs, exact_scores, sample
+from support import (
+    assert_divergences,
+    assert_logprobs,
+    assert_scores,
+    exact_divergences,
+    exact_logprobs,
+    exact_scores,
+    sample,
+)
 
 import frontier_opd as fo
 
@@ -70,6 +78,7 @@ def test_skipping_needs_no_wait_and_results_stay_on_the_gpu(cupy):
     scores = fo.response_scores(*arrays, on_invalid="skip")
     results = [*scores, fo.token_gaps(*arrays, on_invalid="skip")]
     results += fo.logit_scores(arrays[0], arrays[1], ids, on_invalid="skip")
+    results += [fo.token_divergences(arrays[0], arrays[1], ids, on_invalid="skip").reverse_kl]
     assert not ran.value and all(isinstance(result, cupy.ndarray) for result in results)
     fo.response_scores(*arrays)
     assert ran.value
@@ -124,6 +133,20 @@ def test_logits(upload):
     with pytest.raises(fo.InvalidResponseError, match="response 1, token 1"):
         fo.token_logprobs(sliced, shifted)
     assert fo.logit_scores(sliced, sliced, shifted, upload(active)).agreement.tolist() == [0, 0]
+
+
+def test_divergences(upload):
+    student, teacher = (side.reshape(2, 3, 1033) for side in sample(6, 1033)[:2])
+    ids, mask = np.array([[0, 5, 1030], [7, 1000, 9]]), np.array([[1, 1, 1], [0, 1, 0]])
+    expected = exact_divergences(student[..., 1:-1], teacher[..., :-2], ids, mask, 0.5)
+    sides = upload(student, lambda whole: whole[..., 1:-1]), upload(teacher[..., :-2].astype(np.float16))
+    found = fo.token_divergences(*sides, upload(ids), upload(mask), 0.5)
+    assert_divergences(found, expected)
+    assert found.mean_kl().tolist() == pytest.approx(expected["reverse_kl"].sum(1) / mask.sum(1), rel=1e-4)
+    assert_divergences(fo.token_divergences(student, teacher, device="cuda"), exact_divergences(student, teacher))
+    teacher[1, 2, 3] = np.inf
+    with pytest.raises(fo.InvalidResponseError, match="response 1, token 2: teacher logit 3 is inf"):
+        fo.token_divergences(upload(student), upload(teacher))
 
 
 def test_selection_takes_gpu_arrays(upload):

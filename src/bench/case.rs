@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::bench::synthetic::{Pattern, Sample, push};
+use crate::planes::Models;
 use crate::{DType, Error, Logits, Memory, Result, View};
 
 const SEED: u64 = 42;
@@ -24,6 +25,7 @@ const MAX_ELEMENTS: usize = 1 << 32;
 /// | `gaps` | per-token gaps too | |
 /// | `host` | on a GPU, the data starts in pageable host memory | |
 /// | `logits` | the shape is rows by vocabulary, and `half` masks every other row | |
+/// | `logits pair` | divergences from two models' logits | |
 #[derive(Clone, Debug)]
 pub struct Case {
     name: String,
@@ -54,8 +56,8 @@ impl FromStr for Case {
                 "f32" | "bool" | "full" => {}
                 "bf16" => case.sides = [DType::BF16; 2],
                 "f16" => case.sides = [DType::F16; 2],
-                "logits" | "half" if logits => {}
-                _ if logits => return Err(refuse(&format!("logits take a type and \"half\", not {word:?}"))),
+                "logits" | "half" | "pair" if logits => {}
+                _ if logits => return Err(refuse(&format!("logits take a type, \"half\" and \"pair\", not {word:?}"))),
                 "mixed" => case.sides = [DType::F32, DType::BF16],
                 "i64" => case.mask = DType::I64,
                 "ragged" => case.pattern = Pattern::Ragged,
@@ -115,9 +117,15 @@ pub fn standard_cases(gpu: bool) -> Vec<Case> {
             "8192x151936 logits bf16 half",
             "4096x151936 logits f32",
             "8192x50257 logits bf16",
+            "8192x151936 logits pair bf16",
         ]
     } else {
-        &["256x151936 logits bf16", "256x151936 logits bf16 half", "256x151936 logits f32"]
+        &[
+            "256x151936 logits bf16",
+            "256x151936 logits bf16 half",
+            "256x151936 logits f32",
+            "128x151936 logits pair bf16",
+        ]
     };
     parse_all(grid.chain(both.iter().chain(own).map(ToString::to_string)))
 }
@@ -131,6 +139,8 @@ pub fn sweep_cases() -> Vec<Case> {
 pub(super) enum Data {
     Scores(Sample),
     Logits(Rows),
+    /// In place of the ids, these have the teacher's logits.
+    Pair(Rows),
 }
 
 /// Logits, with their `u32` ids and byte mask.
@@ -146,6 +156,12 @@ impl Rows {
         logits.with_mask(View::row(mask, DType::U8))
     }
 
+    pub fn pair_over<M: Memory>(&self, [student, teacher, mask]: [M; 3]) -> Result<Models<M>> {
+        let logits =
+            |values| Logits::without_ids(values, self.dtype, self.vocab, [0, self.vocab], (1, mask.byte_len()));
+        Models::pair(logits(student)?.with_mask(View::row(mask, DType::U8))?, logits(teacher)?)
+    }
+
     pub fn on_host(&self) -> Result<Logits<&[u8]>> {
         self.over(self.arrays.each_ref().map(Vec::as_slice))
     }
@@ -155,14 +171,14 @@ impl Data {
     pub fn arrays(&self) -> [&[u8]; 3] {
         match self {
             Self::Scores(sample) => sample.arrays(),
-            Self::Logits(rows) => rows.arrays.each_ref().map(Vec::as_slice),
+            Self::Logits(rows) | Self::Pair(rows) => rows.arrays.each_ref().map(Vec::as_slice),
         }
     }
 
     pub fn tokens(&self) -> Result<usize> {
         let (rows, columns) = match self {
             Self::Scores(sample) => sample.batch()?.shape(),
-            Self::Logits(rows) => rows.on_host()?.shape(),
+            Self::Logits(rows) | Self::Pair(rows) => (1, rows.arrays[2].len()),
         };
         Ok(rows * columns)
     }
@@ -175,7 +191,12 @@ impl Case {
 
     pub(super) fn data(&self) -> Data {
         if self.has("logits") {
-            return Data::Logits(self.rows());
+            let mut rows = self.rows(SEED);
+            if !self.has("pair") {
+                return Data::Logits(rows);
+            }
+            [rows.arrays[1], _, _] = self.rows(SEED + 1).arrays;
+            return Data::Pair(rows);
         }
         let padded = || Sample::with_sides(SEED, self.shape, self.sides, self.pattern, self.mask);
         Data::Scores(if self.has("skewed") {
@@ -190,9 +211,9 @@ impl Case {
     }
 
     /// Mostly noise, with a few peaks in each row. The values repeat with a prime period, so no two rows are alike.
-    fn rows(&self) -> Rows {
+    fn rows(&self, seed: u64) -> Rows {
         const PERIOD: usize = 1_000_003;
-        let ((rows, vocab), mut rng, mut period) = (self.shape, fastrand::Rng::with_seed(SEED), Vec::new());
+        let ((rows, vocab), mut rng, mut period) = (self.shape, fastrand::Rng::with_seed(seed), Vec::new());
         let dtype = self.sides[0];
         for _ in 0..PERIOD.min(rows * vocab) {
             let peak = if rng.u32(..20_000) == 0 { 20.0 * rng.f64() } else { 0.0 };

@@ -6,9 +6,9 @@ use std::time::Duration;
 use fearless_simd::{prelude::*, u64x8};
 
 use super::case::Data;
-use super::{Case, clock, close, expect, race};
+use super::{Case, clock, close, expect, race, same_kls};
 use crate::base::simd::{LINE, dispatch, prefetch};
-use crate::{Device, Options, Result, Scores, SimdLevel, base::threads, score_into, token_logprobs};
+use crate::{Device, Options, Result, Scores, SimdLevel, base::threads, planes, score_into, token_logprobs};
 
 const BUDGET: Duration = Duration::from_millis(800);
 
@@ -21,6 +21,12 @@ pub(super) fn measure(case: &Case, data: &Data, options: &Options) -> Result<[f6
             let expected = token_logprobs(&logits, &Options::on(Device::Reference))?;
             expect(close(&token_logprobs(&logits, options)?, &expected), case)?;
             race(BUDGET, [&mut || clock(|| token_logprobs(&logits, options)), read])
+        }
+        Data::Pair(rows) => {
+            let models = rows.pair_over(data.arrays())?;
+            let expected = planes::forward(&models, &Options::on(Device::Reference))?;
+            expect(same_kls(&planes::forward(&models, options)?, &expected, data.tokens()?), case)?;
+            race(BUDGET, [&mut || clock(|| planes::forward(&models, options)), read])
         }
     }
 }

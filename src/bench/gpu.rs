@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::case::Data;
 use super::cpu::{checked_scorer, results};
-use super::{Case, clock, close, expect, race};
+use super::{Case, clock, close, expect, race, same_kls};
 use crate::cuda::{Buffer, DeviceBatch, DeviceMemory, Gpu, Launch, Outputs, Stream};
-use crate::{Device, Error, OnInvalid, Options, Result, Scores, token_logprobs};
+use crate::{Device, Error, OnInvalid, Options, Result, Scores, planes, token_logprobs};
 
 const BUDGET: Duration = Duration::from_millis(60);
 /// For each multiprocessor: five times an A100's or an H100's share of L2.
@@ -99,6 +99,13 @@ pub(super) fn measure(case: &Case, data: &Data, ordinal: usize, options: &Option
             let expected = token_logprobs(&rows.on_host()?, &Options::default())?;
             expect(close(&stream.download(output.memory())?, &expected), case)?;
             timer.race(|| stream.enqueue_logprobs(&logits, output.memory()), &arrays)
+        }
+        Data::Pair(rows) => {
+            let expected = planes::forward(&rows.pair_over(data.arrays())?, &Options::default())?;
+            let (models, results) = (rows.pair_over(arrays)?, stream.alloc(size_of_val(&expected[..]))?);
+            stream.enqueue_forward(&models, results.memory())?;
+            expect(same_kls(&stream.download(results.memory())?, &expected, data.tokens()?), case)?;
+            timer.race(|| stream.enqueue_forward(&models, results.memory()), &arrays)
         }
     }
 }

@@ -19,7 +19,8 @@ pub use case::{Case, standard_cases, sweep_cases};
 pub use cpu::plain_read;
 pub use gpu::{Sweep, sweep};
 
-use crate::{Device, Error, Options, Result};
+use crate::planes::Plane;
+use crate::{Device, Error, Options, Result, Side};
 
 /// The median times of one case.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -91,4 +92,10 @@ fn expect(right: bool, case: &Case) -> Result<()> {
 /// Whether log-probs are within twice the promised tolerance, as two backends' are of each other.
 fn close(found: &[f32], expected: &[f32]) -> bool {
     found.len() == expected.len() && found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= 2e-5 * (1.0 + b.abs()))
+}
+
+/// The same of the two KLs among a pair's planes, which depend on every sum of the pass.
+fn same_kls(found: &[f32], expected: &[f32], positions: usize) -> bool {
+    let mut places = [Side::Student, Side::Teacher].into_iter().flat_map(|side| Plane::Kl.range(side, positions));
+    places.all(|at| (found[at] - expected[at]).abs() <= 2e-4 * (1.0 + expected[at]))
 }

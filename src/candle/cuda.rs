@@ -4,14 +4,15 @@ use candle_core::cuda::CudaStorageSlice as Slice;
 use candle_core::cuda::cudarc::driver::{CudaSlice, DevicePtr};
 use candle_core::{DType as Kind, Storage, Tensor};
 
-use super::{Input, TensorScores, Tensors, lock, logits_of};
+use super::logits::Model;
+use super::{Input, TensorScores, Tensors, lock};
 use crate::cuda::{DeviceMemory, Gpu, Outputs, Stream};
-use crate::{Error, Options, Result};
+use crate::{Divergences, Error, Options, Result};
 
 impl Input<'_> {
     fn device(&self) -> Result<DeviceMemory<'_>> {
         fn whole<T>(slice: &CudaSlice<T>) -> DeviceMemory<'_> {
-            // SAFETY: the slice is borrowed, and both callers below wait for the GPU before they return.
+            // SAFETY: the slice is borrowed, and the callers below wait for the GPU before they return.
             unsafe { DeviceMemory::from_raw(slice.ordinal(), slice.device_ptr(slice.stream()).0, slice.num_bytes()) }
         }
         let unsupported = || Error::Device("a tensor is not in CUDA memory of a supported type".into());
@@ -63,9 +64,14 @@ pub(super) fn score(
     Ok(TensorScores { disagreement, agreement, tokens, status })
 }
 
-pub(super) fn logprobs(inputs: &[Input], temperature: f64, options: &Options) -> Result<Tensor> {
-    let (logits, stream) = (logits_of(inputs, temperature, Input::device)?, inputs[0].stream()?);
-    let result = Tensor::zeros(inputs[1].tensor.shape(), Kind::F32, inputs[1].tensor.device())?;
+pub(super) fn divergences([student, teacher]: &[Model; 2], options: &Options) -> Result<Divergences> {
+    let sides = (student.logits(Input::device)?, teacher.logits(Input::device)?);
+    student.rows.stream()?.token_divergences(&sides.0, &sides.1, options.on_invalid)
+}
+
+pub(super) fn logprobs(model: &Model, ids: &Tensor, options: &Options) -> Result<Tensor> {
+    let (logits, stream) = (model.logits(Input::device)?, model.rows.stream()?);
+    let result = Tensor::zeros(ids.shape(), Kind::F32, ids.device())?;
     let output = Input::new(&result)?;
     stream.enqueue_logprobs(&logits, output.device()?)?;
     stream.check_logprobs(&logits, output.device()?, options.on_invalid)?;

@@ -19,10 +19,13 @@
 
 use candle_core::{CpuStorage, DType as Kind, Storage, StorageRef, Tensor};
 
-use crate::{Batch, DType, Error, Gaps, Logits, Memory, Options, Result, Scores, View};
+use crate::{Batch, DType, Error, Gaps, Memory, Options, Result, Scores, View};
 
 #[cfg(feature = "candle-cuda")]
 mod cuda;
+mod logits;
+
+pub use logits::{TensorDivergences, token_divergences, token_logprobs};
 
 /// A batch as tensors: `[responses, tokens]`, or `[tokens]` for one response or packed values.
 #[derive(Clone, Copy, Debug)]
@@ -92,32 +95,6 @@ pub fn token_gaps(tensors: &Tensors, options: &Options) -> Result<(Tensor, Tenso
     Ok((gaps?, on_cpu(scores)?))
 }
 
-/// [`token_logprobs`](crate::token_logprobs) of `[tokens, vocab]` or `[responses, tokens, vocab]`
-/// logits. The ids, the mask and the f32 result have that shape without its last axis.
-pub fn token_logprobs(
-    logits: &Tensor,
-    ids: &Tensor,
-    mask: Option<&Tensor>,
-    temperature: f64,
-    options: &Options,
-) -> Result<Tensor> {
-    if logits.dims().split_last().is_none_or(|(_, positions)| positions != ids.dims()) {
-        return Err(Error::Shape(format!(
-            "logits of shape {:?} do not match ids of shape {:?}",
-            logits.dims(),
-            ids.dims()
-        )));
-    }
-    let held = hold([logits, ids].into_iter().chain(mask))?;
-    let inputs = lock(&held)?;
-    #[cfg(feature = "candle-cuda")]
-    if logits.device().is_cuda() {
-        return cuda::logprobs(&inputs, temperature, options);
-    }
-    let logprobs = crate::token_logprobs(&logits_of(&inputs, temperature, Input::host)?, options)?;
-    Ok(Tensor::from_vec(logprobs, ids.shape(), ids.device())?)
-}
-
 fn on_cpu(scores: Scores) -> Result<TensorScores> {
     let (len, cpu) = (scores.len(), &candle_core::Device::Cpu);
     Ok(TensorScores {
@@ -158,19 +135,6 @@ impl<'a> Tensors<'a> {
         };
         if self.mask.is_some() { batch?.with_mask(view(2)?) } else { batch }
     }
-}
-
-/// `inputs` are the logits, the ids and perhaps a mask.
-fn logits_of<'i, 't, M: Memory>(
-    inputs: &'i [Input<'t>],
-    temperature: f64,
-    memory: fn(&'i Input<'t>) -> Result<M>,
-) -> Result<Logits<M>> {
-    let (rows, ids) = (&inputs[0], inputs[1].view(memory(&inputs[1])?)?);
-    let (strides, vocab) = (rows.tensor.stride(), rows.tensor.dim(candle_core::D::Minus1)?);
-    let strides = if let &[response, token, _] = strides { [response, token] } else { [0, strides[0]] };
-    let logits = Logits::strided(memory(rows)?, rows.dtype, vocab, strides, ids)?.with_temperature(temperature)?;
-    inputs.get(2).map_or(Ok(logits), |mask| logits.with_mask(mask.view(memory(mask)?)?))
 }
 
 /// The tensors, which must share a device, each with adjacent elements along its last axis.

@@ -42,6 +42,7 @@ A case is a shape and then any of these words:
   gaps                            per-token gaps too
   host                            on a GPU, the data starts on the host, and the baseline is a pinned copy
   logits                          the shape is rows by vocabulary; `half` masks every other row
+  logits pair                     divergences from two models' logits
 
 Examples:
   frontier-opd bench

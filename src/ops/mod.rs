@@ -1,6 +1,7 @@
 //! The operations over tokens, each with its scalar reference, its CPU path and its launcher, and the CUDA driver.
 
 pub mod cuda;
+pub(crate) mod divergence;
 pub(crate) mod logits;
 pub(crate) mod options;
 pub(crate) mod probe;

@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use fearless_simd::Level;
 use half::{bf16, f16};
 
-use super::{logits, score};
+use super::logits::planes::{Plane, SIDE_PLANES};
+use super::{divergence, logits, score};
 use crate::DType::{self, BF16, F16, F32, F64};
 use crate::cuda::{Gpu, Launch, Outputs};
-use crate::{Batch, Error, HostBatch, HostLogits, Logits, Options, Result, Scores, SimdLevel, View};
+use crate::{Batch, Error, HostBatch, HostLogits, Logits, Options, Result, Scores, Side, SimdLevel, View};
 
 /// The instruction set that `options` ask for, once it has passed the probes in this process.
 pub(crate) fn simd_level(options: &Options) -> Result<Level> {
@@ -27,6 +28,10 @@ pub(crate) fn simd_level(options: &Options) -> Result<Level> {
         })?;
         check_logprobs(&backend, |rows, output| {
             logits::cpu::logprobs(rows, simd.0, Some(1), output);
+            Ok(())
+        })?;
+        check_divergences(&backend, |student, teacher, results| {
+            divergence::cpu::forward(student, teacher, simd.0, Some(1), results);
             Ok(())
         })?;
         PASSED.fetch_or(bit, Ordering::Relaxed);
@@ -50,7 +55,8 @@ pub(crate) fn check_gpu(gpu: &'static Gpu) -> Result<()> {
             Ok(())
         })?;
     }
-    check_logprobs(&backend, |rows, output| gpu.logprobs_host(rows, output))
+    check_logprobs(&backend, |rows, output| gpu.logprobs_host(rows, output))?;
+    check_divergences(&backend, |student, teacher, results| gpu.divergences_host(student, teacher, results))
 }
 
 /// Refuses `backend` unless `score` gives the reference's bits. It is given scores to fill and, in some calls, gaps.
@@ -111,6 +117,30 @@ pub(crate) fn check_logprobs(
         let close = |(a, b): (&f32, &f32)| (a - b).abs() <= 1e-5 * (1.0 + b.abs()) || (a.is_nan() && b.is_nan());
         if !found.iter().zip(&expected).all(close) {
             return Err(refusal(backend, &format!("log-probs of {dtype} logits")));
+        }
+    }
+    Ok(())
+}
+
+/// Refuses `backend` unless the KLs among the planes that `forward` fills are within the promised tolerance.
+fn check_divergences(
+    backend: &str,
+    forward: impl Fn(&HostLogits, &HostLogits, &mut [f32]) -> Result<()>,
+) -> Result<()> {
+    const VOCAB: usize = 139;
+    let mut rng = fastrand::Rng::with_seed(3);
+    let mut values = [0, 1].map(|_| (0..VOCAB).map(|_| 12.0 * rng.f64() - 9.0).collect::<Vec<_>>());
+    (values[0][40], values[1][40]) = (f64::NEG_INFINITY, f64::NEG_INFINITY);
+
+    for dtypes in [[BF16, BF16], [F32, F16]] {
+        let bytes = [0, 1].map(|side| encode(&values[side], dtypes[side]));
+        let row = |side: usize| Logits::without_ids(&bytes[side][..], dtypes[side], VOCAB, [0, 0], (1, 1));
+        let (mut expected, mut found) = ([0.0; 2 * SIDE_PLANES], [0.0; 2 * SIDE_PLANES]);
+        divergence::reference::forward(&row(0)?, &row(1)?, &mut expected);
+        forward(&row(0)?, &row(1)?, &mut found)?;
+        let kls = [Side::Student, Side::Teacher].map(|side| Plane::Kl.range(side, 1).start);
+        if !kls.iter().all(|&at| (found[at] - expected[at]).abs() <= 1e-4 * (1.0 + expected[at])) {
+            return Err(refusal(backend, &format!("divergences of {} and {} logits", dtypes[0], dtypes[1])));
         }
     }
     Ok(())

@@ -1,6 +1,9 @@
 //! Log-probs from logits, against the f64 reference.
 
+use std::ops::Range;
+
 use fastrand::Rng;
+use frontier_opd::cuda::{Buffer, DeviceMemory, Stream};
 use frontier_opd::{Batch, DType, DType::*, Device, Logits, Memory, OnInvalid, Options, Result, View};
 use frontier_opd::{logit_scores, response_scores, token_logprobs};
 
@@ -17,23 +20,32 @@ on_each_backend!(
     scores_from_two_models,
 );
 
-const DTYPES: [DType; 3] = [F32, BF16, F16];
+pub const DTYPES: [DType; 3] = [F32, BF16, F16];
 
-struct Case {
-    rows: Array,
+pub struct Case {
+    pub rows: Array,
     /// Ids and mask, as `[responses, tokens]`.
-    ids: Array,
+    pub ids: Array,
     mask: Array,
     /// Rows of logits from one response to the next.
     response_rows: usize,
-    vocab: usize,
+    pub vocab: usize,
     stride: usize,
-    temperature: f64,
+    pub temperature: f64,
+}
+
+/// A case's arrays on the GPU. Each ends with its buffer, and has the bytes before it that keep its alignment.
+pub struct Uploaded([(Buffer, Range<usize>); 3]);
+
+impl Uploaded {
+    pub fn memories(&self) -> [DeviceMemory<'_>; 3] {
+        self.0.each_ref().map(|(buffer, range)| buffer.memory().slice(range.clone()))
+    }
 }
 
 impl Case {
     /// One response. A negative id is masked. `skip` and `spare` are in elements, and NaN lies between rows.
-    fn new(rows: &[Vec<f64>], ids: &[i64], dtype: DType, skip: usize, spare: usize) -> Self {
+    pub fn new(rows: &[Vec<f64>], ids: &[i64], dtype: DType, skip: usize, spare: usize) -> Self {
         let per_token = |value: fn(i64) -> f64| [ids.iter().map(|&id| value(id)).collect()];
         Self {
             rows: Array::new(rows, dtype, skip * dtype.size(), spare, f64::NAN),
@@ -47,7 +59,7 @@ impl Case {
     }
 
     /// A byte mask of all ones is left out, so that the path with no mask is tested too.
-    fn over<M: Memory>(&self, [rows, ids, mask]: [M; 3]) -> Logits<M> {
+    pub fn over<M: Memory>(&self, [rows, ids, mask]: [M; 3]) -> Logits<M> {
         let strides = [self.response_rows * self.stride, self.stride];
         let logits = Logits::strided(rows, self.rows.view().dtype(), self.vocab, strides, self.ids.over(ids)).unwrap();
         let all_active = self.mask.view().dtype() == U8 && self.mask.bytes().iter().all(|&byte| byte == 1);
@@ -55,8 +67,17 @@ impl Case {
         logits.with_temperature(self.temperature).unwrap()
     }
 
-    fn bytes(&self) -> [&[u8]; 3] {
+    pub fn bytes(&self) -> [&[u8]; 3] {
         [self.rows.bytes(), self.ids.bytes(), self.mask.bytes()]
+    }
+
+    pub fn upload(&self, stream: &Stream) -> Uploaded {
+        Uploaded(self.bytes().map(|bytes| {
+            let lead = bytes.as_ptr() as usize % 16;
+            let (buffer, range) = (stream.alloc(lead + bytes.len()).unwrap(), lead..lead + bytes.len());
+            stream.write(buffer.memory().slice(range.clone()), bytes).unwrap();
+            (buffer, range)
+        }))
     }
 
     fn run(&self, backend: &Backend, on_invalid: OnInvalid) -> Result<Vec<f32>> {
@@ -64,13 +85,7 @@ impl Case {
             return token_logprobs(&self.over(self.bytes()), &Options { on_invalid, ..options });
         }
         let stream = stream();
-        let lead = |bytes: &[u8]| bytes.as_ptr() as usize % 16;
-        let buffers = self.bytes().map(|bytes| (stream.alloc(lead(bytes) + bytes.len()).unwrap(), bytes));
-        let memories = buffers.each_ref().map(|(buffer, bytes)| {
-            let memory = buffer.memory().slice(lead(bytes)..lead(bytes) + bytes.len());
-            stream.write(memory, bytes).map(|()| memory).unwrap()
-        });
-        stream.download(stream.token_logprobs(&self.over(memories), on_invalid)?.memory())
+        stream.download(stream.token_logprobs(&self.over(self.upload(&stream).memories()), on_invalid)?.memory())
     }
 
     #[track_caller]
@@ -87,11 +102,11 @@ impl Case {
     }
 }
 
-fn noise(rng: &mut Rng, vocab: usize, centre: f64) -> Vec<f64> {
+pub fn noise(rng: &mut Rng, vocab: usize, centre: f64) -> Vec<f64> {
     (0..vocab).map(|_| centre + 6.0 * (rng.f64() + rng.f64() - 1.0)).collect()
 }
 
-fn peaked(rng: &mut Rng, vocab: usize, centre: f64, at: usize) -> Vec<f64> {
+pub fn peaked(rng: &mut Rng, vocab: usize, centre: f64, at: usize) -> Vec<f64> {
     let mut row = noise(rng, vocab, centre);
     row[at] = centre + 17.0;
     row

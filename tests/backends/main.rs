@@ -23,6 +23,7 @@ macro_rules! on_each_backend {
 
 mod arrange;
 mod backend;
+mod divergence;
 mod driver;
 mod exact;
 mod faults;

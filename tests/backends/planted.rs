@@ -125,6 +125,16 @@ const BUGS: &[Bug] = &[
         ],
         caught: ["logits::tiles_of_minus_infinity::cuda", "FAILED"],
     },
+    Bug {
+        name: "forgets the other side's rise",
+        edit: ["fma(double(fall[1 - s]),", "fma(double(BUG ? 0 : fall[1 - s]),"],
+        caught: ["divergence::rows_without_weight_are_not_read::cuda", "reverse_kl of row"],
+    },
+    Bug {
+        name: "misses mass that faces -inf",
+        edit: ["if (logit[1 - s] == minus_infinity())", "if (!BUG && logit[1 - s] == minus_infinity())"],
+        caught: ["divergence::minus_infinity::cuda", ", not inf"],
+    },
 ];
 
 const PLANTED: &str = r#"

@@ -8,7 +8,8 @@ use std::{env, fs, ptr, thread};
 use cudarc::driver::{result, sys};
 use frontier_opd::bench::synthetic::{Pattern, Sample};
 use frontier_opd::cuda::{DeviceMemory, Gpu, Outputs, Stream};
-use frontier_opd::{Batch, DType, Device, HostBatch, Options, View, response_scores};
+use frontier_opd::planes::Models;
+use frontier_opd::{Batch, DType, Device, HostBatch, Logits, Options, View, response_scores};
 
 use crate::backend::{Backend, assert_parity, assert_same_bits, poisoned, stream};
 
@@ -210,6 +211,35 @@ fn capture_and_replay() {
 #[ignore = "needs the stand-in driver: run under scripts/with-standin"]
 fn a_call_that_does_not_wait_can_be_captured() {
     alone(capture_and_replay);
+}
+
+#[test]
+#[ignore = "needs the stand-in driver: run under scripts/with-standin"]
+fn both_passes_over_logits_can_be_captured() {
+    alone(|| {
+        let stream = stream();
+        let buffers = [&[0f32; 2][..], &[0.0, 3f32.ln()], &[0.0; 10], &[1.0; 10], &[0.0; 2]];
+        let buffers = buffers.map(|values| stream.upload(values).unwrap());
+        let [student, teacher, results, weights, gradient] = buffers.each_ref().map(|buffer| buffer.memory());
+        let logits = |memory| Logits::without_ids(memory, DType::F32, 2, [0, 0], (1, 1)).unwrap();
+        let models = Models::pair(logits(student), logits(teacher)).unwrap();
+        // SAFETY: each handle comes from the driver, and the buffers outlive the graph's one launch.
+        unsafe {
+            let (raw, mut ready) = (stream.handle() as sys::CUstream, ptr::null_mut());
+            result::ctx::set_current(result::primary_ctx::retain(0).unwrap()).unwrap();
+            result::stream::begin_capture(raw, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+            stream.enqueue_forward(&models, results).unwrap();
+            stream.enqueue_backward(&models, results, weights, gradient).unwrap();
+            sys::cuGraphInstantiateWithFlags(&mut ready, result::stream::end_capture(raw).unwrap(), 0)
+                .result()
+                .unwrap();
+            assert_eq!(stream.download::<f32>(gradient).unwrap(), [0.0; 2], "a capture runs nothing");
+            sys::cuGraphLaunch(ready, raw).result().unwrap();
+        }
+        // The reverse KL gives a quarter of ln 3, the forward KL 1/2 - 1/4, and the entropy is at its peak.
+        let slope = (3f32.ln() + 1.0) / 4.0;
+        approx::assert_abs_diff_eq!(stream.download::<f32>(gradient).unwrap()[..], [slope, -slope], epsilon = 1e-4);
+    });
 }
 
 /// The most instructions that any warp runs to score the batch. A launch cannot be shorter than that warp.

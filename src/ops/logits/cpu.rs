@@ -6,38 +6,28 @@
 
 use fearless_simd::{Level, f32x16, prelude::*};
 
-use super::reference;
 use super::row::{Exponential, Row, total};
+use super::{planes, reference};
 use crate::base::simd::dispatch;
-use crate::{DType, HostLogits, base::threads};
-
-/// Waking a thread takes about as long as this many elements.
-const ELEMENTS_A_THREAD: usize = 1 << 17;
+use crate::{DType, HostLogits};
 
 pub(crate) fn logprobs(logits: &HostLogits, level: Level, threads: Option<usize>, output: &mut [f32]) {
-    let rows_a_job = ELEMENTS_A_THREAD.div_ceil(logits.vocab);
-    let threads = threads::count(threads, output.len() / rows_a_job);
-    threads::share(threads, output.chunks_mut(rows_a_job).enumerate(), |jobs| {
-        for (job, slots) in jobs {
-            for (position, slot) in (job * rows_a_job..).zip(slots) {
-                *slot = match reference::row(logits, position) {
-                    Ok(Some((row, id))) => {
-                        let scale = logits.scale();
-                        let (highest, sum) = match logits.dtype {
-                            DType::BF16 => dispatch!(level, simd => sum_row(simd, DType::BF16, row, scale)),
-                            DType::F16 => dispatch!(level, simd => sum_row(simd, DType::F16, row, scale)),
-                            _ => dispatch!(level, simd => sum_row(simd, DType::F32, row, scale)),
-                        };
-                        let chosen = logits.dtype.number(&row[id * logits.dtype.size()..][..logits.dtype.size()]);
-                        let logprob = (chosen - f64::from(highest)) / logits.temperature - sum.ln();
-                        // The maximum alone adds 1, so a smaller sum means that every logit was -inf.
-                        if sum >= 0.5 { logprob.min(0.0) as f32 } else { f32::NAN }
-                    }
-                    Ok(None) => 0.0,
-                    Err(_) => f32::NAN,
-                };
-            }
+    const FAULT: [f32; planes::LOGPROB_PLANES] = [f32::NAN; planes::LOGPROB_PLANES];
+    planes::fill(logits, threads, output, |position| match reference::row(logits, position) {
+        Ok(Some((row, Some(id)))) => {
+            let scale = logits.scale();
+            let (highest, sum) = match logits.dtype {
+                DType::BF16 => dispatch!(level, simd => sum_row(simd, DType::BF16, row, scale)),
+                DType::F16 => dispatch!(level, simd => sum_row(simd, DType::F16, row, scale)),
+                _ => dispatch!(level, simd => sum_row(simd, DType::F32, row, scale)),
+            };
+            let log_sum = sum.ln();
+            let logprob = (logits.value(row, id) - f64::from(highest)) / logits.temperature - log_sum;
+            // The maximum alone adds 1, so a smaller sum means that every logit was -inf.
+            if sum >= 0.5 { [logprob.min(0.0) as f32, highest, log_sum as f32] } else { FAULT }
         }
+        Ok(None) => std::array::from_fn(planes::masked),
+        _ => FAULT,
     });
 }
 

@@ -2,12 +2,14 @@
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+pub(crate) mod planes;
 pub(crate) mod reference;
 pub(crate) mod row;
 mod view;
 
 pub use view::{HostLogits, Logits, MAX_VOCAB};
 
+use crate::base::batch::expect_bytes;
 use crate::ops::{probe, score::changed};
 use crate::{Batch, Device, Error, OnInvalid, Options, Result, Scores, View, cuda::Gpu, response_scores};
 
@@ -31,19 +33,33 @@ use crate::{Batch, Device, Error, OnInvalid, Options, Result, Scores, View, cuda
 /// ```
 pub fn token_logprobs(logits: &HostLogits, options: &Options) -> Result<Vec<f32>> {
     let mut output = vec![0.0; logits.positions()];
+    forward(logits, options, &mut output)?;
+    check(logits, &output, options.on_invalid)?;
+    Ok(output)
+}
+
+/// Fills `output`, which is the plane of log-probs or all three planes, with NaN at any fault.
+pub(crate) fn forward(logits: &HostLogits, options: &Options, output: &mut [f32]) -> Result<()> {
+    logits.expect_ids()?;
     match options.device {
-        Device::Reference => reference::logprobs(logits, &mut output),
-        Device::Auto | Device::Cpu => cpu::logprobs(logits, probe::simd_level(options)?, options.threads, &mut output),
-        Device::Cuda(ordinal) => Gpu::open(ordinal)?.logprobs_host(logits, &mut output)?,
+        Device::Reference => reference::logprobs(logits, output),
+        Device::Auto | Device::Cpu => cpu::logprobs(logits, probe::simd_level(options)?, options.threads, output),
+        Device::Cuda(ordinal) => Gpu::open(ordinal)?.logprobs_host(logits, output)?,
     }
-    for position in (0..output.len()).filter(|&position| output[position].is_nan()) {
+    Ok(())
+}
+
+/// Fails as [`token_logprobs`] would, given the plane of log-probs that a pass over `logits` gave.
+pub fn check(logits: &HostLogits, logprobs: &[f32], on_invalid: OnInvalid) -> Result<()> {
+    expect_bytes("log-probs", size_of_val(logprobs), logits.positions() * 4)?;
+    for position in (0..logprobs.len()).filter(|&position| logprobs[position].is_nan()) {
         match reference::row(logits, position) {
             Err(error @ Error::Mask { .. }) => return Err(error),
-            _ if options.on_invalid == OnInvalid::Skip => {}
-            _ => return Err(reference::logprob(logits, position).err().unwrap_or_else(changed)),
+            _ if on_invalid == OnInvalid::Skip => {}
+            _ => return Err(reference::softmax(logits, position).err().unwrap_or_else(changed)),
         }
     }
-    Ok(output)
+    Ok(())
 }
 
 /// Response scores from two models' logits for the same tokens. The two may differ in type,

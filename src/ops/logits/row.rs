@@ -13,6 +13,9 @@ pub(crate) const STEP: usize = 32;
 /// Logits in one tile.
 const TILE: usize = 32 * STEP;
 
+/// Room for a tile's values as f32.
+pub(crate) type Decoded<S> = [[f32x16<S>; 2]; TILE / STEP];
+
 /// A row of f16, bf16 or f32 logits, filled up with -inf to a whole number of steps.
 pub(crate) struct Row<'a> {
     dtype: DType,
@@ -21,7 +24,7 @@ pub(crate) struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
-    /// Pass `dtype` as a constant, so that the loops over the row have no branch on it.
+    /// Pass `dtype` as a constant, or [`decode`](Tile::decode) each tile, so that no long loop has a branch on it.
     #[inline(always)]
     pub fn new(dtype: DType, bytes: &'a [u8]) -> Self {
         let (whole_steps, rest) = bytes.split_at(bytes.len() - bytes.len() % (STEP * dtype.size()));
@@ -61,8 +64,23 @@ pub(crate) struct Tile<'a> {
 
 impl<'a> Tile<'a> {
     #[inline(always)]
-    pub fn steps(self) -> impl Iterator<Item = Step<'a>> {
+    pub fn steps(self) -> impl ExactSizeIterator<Item = Step<'a>> {
         self.bytes.chunks_exact(STEP * self.dtype.size()).map(move |bytes| Step { dtype: self.dtype, bytes })
+    }
+
+    /// Puts `convert` of its logits in `room`, in order, and returns how many steps they fill. The loops that
+    /// follow are then the same for every type.
+    #[inline(always)]
+    pub fn decode<S: Simd>(
+        self,
+        simd: S,
+        room: &mut Decoded<S>,
+        mut convert: impl FnMut([f32x16<S>; 2]) -> [f32x16<S>; 2],
+    ) -> usize {
+        for (step, slot) in self.steps().zip(room) {
+            *slot = convert(step.load(simd));
+        }
+        self.steps().len()
     }
 
     /// The highest of its logits and `floor`. If one is NaN, the result is unspecified.
@@ -115,15 +133,24 @@ impl Step<'_> {
 pub(crate) struct Exponential {
     /// Turns a difference of logits into a power of two.
     scale: f32,
-    /// The difference that gives 2^-100: small enough to add nothing, and far from subnormal numbers, which are slow.
+    /// The difference that gives the least result: small enough to add nothing, and far from subnormal numbers, which are slow.
     floor: f32,
+    /// Adding this rounds to a whole number, and leaves it, with the exponent's bias, in the low bits.
+    round: f32,
 }
 
 impl Exponential {
     /// `scale` is [`Logits::scale`](crate::Logits::scale).
     #[inline(always)]
     pub fn new(scale: f32) -> Self {
-        Self { scale, floor: -100.0 / scale }
+        Self { scale, floor: -100.0 / scale, round: 12_582_912.0 + 127.0 }
+    }
+
+    /// The same times 2^`bits`, for results that would be too small for an f32. They end at 2^-124.
+    #[inline(always)]
+    pub fn times_power_of_two(scale: f32, bits: u8) -> Self {
+        let bits = f32::from(bits);
+        Self { scale, floor: -(124.0 + bits) / scale, round: Self::new(scale).round + bits }
     }
 
     /// What sums of exponentials must be multiplied by when the maximum rises from `old` to `new`.
@@ -138,8 +165,6 @@ impl Exponential {
     /// even for -inf. NaN stays NaN.
     #[inline(always)]
     pub fn factors<S: Simd>(self, difference: f32x16<S>) -> (f32x16<S>, f32x16<S>) {
-        // Adding this rounds to a whole number, and leaves it, with the exponent's bias, in the low bits.
-        const ROUND: f32 = 12_582_912.0 + 127.0;
         // 2^f on [-0.5, 0.5], fitted for the least relative error with the constant term held at 1.
         const POLYNOMIAL: [f32; 5] = [0.009582863, 0.055906456, 0.24024099, 0.6931242, 1.0];
         let simd = difference.simd;
@@ -150,8 +175,8 @@ impl Exponential {
         } else {
             difference.simd_lt(floor).select(floor, difference)
         };
-        let rounded = difference.mul_add(self.scale, ROUND);
-        let fraction = difference.mul_sub(self.scale, rounded - ROUND);
+        let rounded = difference.mul_add(self.scale, self.round);
+        let fraction = difference.mul_sub(self.scale, rounded - self.round);
         let mut power = f32x16::splat(simd, POLYNOMIAL[0]);
         for coefficient in &POLYNOMIAL[1..] {
             power = power.mul_add(fraction, *coefficient);
