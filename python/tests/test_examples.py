@@ -54,3 +54,8 @@ def test_the_methods_learn_from_no_more_than_the_budget(examples, tmp_path, monk
         assert plain["totals"]["spent/total"] == plain["totals"]["spent/rollouts"]
         assert all(run["totals"]["spent/total"] > run["totals"]["spent/rollouts"] == 480 for run in others)
     assert (tmp_path / "chart.png").exists()
+
+
+def test_the_table_in_the_docs_is_that_of_the_recorded_runs(examples):
+    runs = json.loads((ROOT / "docs" / "evidence.json").read_text())
+    assert examples.compare.table(runs) in (ROOT / "docs" / "evidence.md").read_text()
