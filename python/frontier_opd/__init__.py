@@ -24,6 +24,7 @@ from ._files import Checked, Finding, Rollouts, check, read_rollouts, read_trial
 from ._frontier import Candidate, select_frontier, state_key
 from ._logits import logit_scores, token_logprobs
 from ._native import VERSION as _VERSION
+from ._report import report
 from ._save import save_records, save_rollouts
 from ._scores import Scores, Status, response_scores, token_gaps
 
@@ -53,6 +54,7 @@ __all__ = [
     "logit_scores",
     "read_rollouts",
     "read_trials",
+    "report",
     "response_scores",
     "save_records",
     "save_rollouts",

@@ -13,6 +13,7 @@ mod input;
 mod logits;
 mod placed;
 mod reading;
+mod report;
 mod route;
 mod score;
 
@@ -46,6 +47,7 @@ mod _native {
         frontier::select_frontier,
         input::Input,
         logits::token_logprobs,
+        report::report,
         score::score,
         state_key,
     };

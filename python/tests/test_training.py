@@ -69,6 +69,14 @@ def test_a_row_that_was_skipped_as_invalid_is_all_masked(invalid):
     assert batch["mask"].sum(1).tolist() == [0, 2] and not batch["teacher_logp"][0].any()
 
 
+def test_masks_and_lengths_are_read_as_the_commands_read_them():
+    assert collate([row([5], [1, 2], lengths=1)])["mask"].tolist() == [[True, False, False]]
+    rows = [row([5], [1, 2], extra={"loss_mask": [0, 1]})]
+    with pytest.raises(ValueError, match=r"extra\.loss_mask"):
+        collate(rows)
+    assert collate(rows, fields={"mask": "extra.loss_mask"})["mask"].tolist() == [[False, True, False]]
+
+
 def test_a_bridge_is_never_batched_under_the_teachers_prompt():
     assert collate([row(None, [1], prompt_ids=[8])])["input_ids"].tolist() == [[8, 1]]
     assert collate([row([5], [1], prompt_ids=[8], source="bridge")])["input_ids"].tolist() == [[5, 1]]

@@ -11,6 +11,8 @@ pub enum Trials {
     None,
     Optional,
     Required,
+    /// Optional, and folders are the steps of a run, which may still be playing one.
+    OfSteps,
 }
 
 pub struct Given {
@@ -29,6 +31,9 @@ impl Given {
         for (index, path) in paths.iter().enumerate() {
             if path != Path::new("-") && path.is_dir() {
                 let folder = Recorded::folder(path)?;
+                if folder.is_still_playing() && (wanted != Trials::OfSteps || paths.len() == 1) {
+                    return Err(folder.unfinished_error());
+                }
                 given.rollouts.extend_from_slice(&folder.rollouts);
                 given.trials.extend(folder.trials.iter().filter(|_| wanted != Trials::None).cloned());
                 given.folders.push(folder);

@@ -17,14 +17,14 @@ fn listed(faults: &[Finding]) -> String {
 }
 
 pub fn report(args: &args::Report) -> Result<Done> {
-    let (given, read) = args.input.open(&args.files, Needs::States, Trials::Optional)?;
+    let (given, read) = args.input.open(&args.files, Needs::States, Trials::OfSteps)?;
     let steps = given.steps(args.horizons.rules(Some(&args.choice), args.margin.margin))?;
-    let mut destination = Destination::open(args.output.as_deref(), given.paths().chain(&args.input.meta))?;
+    let mut destination = Destination::for_page(args.output.as_deref(), given.paths().chain(&args.input.meta))?;
     if destination.is_terminal {
         return Err(Error::Argument("the report is an HTML page: name its file, as in -o report.html".into()));
     }
-    destination.expect_text("an HTML page")?;
-    let in_steps = if steps.len() > 1 { format!(" in {}", counted(steps.len(), "step")) } else { String::new() };
+    let played = steps.iter().filter(|step| !step.is_still_playing()).count();
+    let in_steps = if played > 1 { format!(" in {}", counted(played, "step")) } else { String::new() };
     let (options, mut tally) = (StepsOptions { read, close: args.close, text: args.text }, Tally::default());
     let page = report_steps(steps, &options, |rollouts, trials| tally.add_batch(rollouts, trials))?;
     let read = tally.describe(options.read)?;

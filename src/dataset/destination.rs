@@ -46,6 +46,12 @@ impl Destination {
         Self::open(Some(path.as_ref()), [])
     }
 
+    /// For an HTML page, which must not replace one of its `inputs`. Without a path, standard output.
+    pub fn for_page<'a>(path: Option<&Path>, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<Self> {
+        let destination = Self::open(path, inputs)?;
+        destination.expect_text("an HTML page").map(|()| destination)
+    }
+
     /// Opens `path`, or standard output, unless it is one of the `inputs`.
     pub(crate) fn open<'a>(path: Option<&Path>, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<Self> {
         let path = path.filter(|path| !["-", "/dev/stdout"].map(Path::new).contains(path));

@@ -1,6 +1,6 @@
 //! The folder that the bridge loop saves: its rollouts and trials, and the rules that it decided by.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
@@ -108,7 +108,7 @@ impl Recorded {
         Self { name: name.into(), rollouts, trials, ..Self::default() }
     }
 
-    /// The batch in a folder that the loop saved.
+    /// The batch in a folder that the loop saved. It has no rollouts while the loop is still playing them.
     pub fn folder(folder: &Path) -> Result<Self> {
         let read = |name: &str| {
             let path = folder.join(name);
@@ -120,11 +120,15 @@ impl Recorded {
         if present("run.json").is_some() {
             recorded = recorded.described(&read("run.json")?, || read("frontier.jsonl"))?;
         }
-        match recorded.rollouts.is_empty() {
-            true if recorded.unfinished => Err(recorded.unfinished_error()),
-            true => Err(recorded.error("this is a folder, but not one of the loop's: it has no rollouts.jsonl")),
-            false => Ok(recorded),
+        if recorded.rollouts.is_empty() && !recorded.unfinished {
+            return Err(recorded.error("this is a folder, but not one of the loop's: it has no rollouts.jsonl"));
         }
+        Ok(recorded)
+    }
+
+    /// The files that will be read.
+    pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.rollouts.iter().chain(&self.trials).filter_map(Input::path)
     }
 
     /// Takes on what a loop's `run.json` says. `frontier` gives its `frontier.jsonl`, if that is needed.
@@ -153,6 +157,10 @@ impl Recorded {
     pub fn overridden(self, rules: GivenRules) -> Self {
         let selects_anew = GivenRules { margin: None, ..rules } != GivenRules::default();
         Self { rules: rules.or(self.rules), frontier: self.frontier.filter(|_| !selects_anew), ..self }
+    }
+
+    pub(crate) fn is_still_playing(&self) -> bool {
+        self.unfinished && self.rollouts.is_empty()
     }
 
     pub(crate) fn error(&self, cause: impl Into<crate::Cause>) -> Error {

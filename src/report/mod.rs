@@ -93,7 +93,8 @@ pub fn report(rollouts: &[Response], trials: &[TrialRecord], options: &ReportOpt
 
 /// Reads and draws one batch, or several as the steps of a run. Only one is in memory at a time.
 ///
-/// Steps whose names differ only in their numbers are put in the order of those. `each` sees every step that is read.
+/// Steps whose names differ only in their numbers are put in the order of those. One that the loop is still playing
+/// is left out. `each` sees every step that is read.
 ///
 /// ```
 /// use frontier_opd::io::Recorded;
@@ -108,6 +109,10 @@ pub fn report_steps(
     options: &StepsOptions,
     mut each: impl FnMut(&[Response], &[TrialRecord]),
 ) -> Result<Report> {
+    if let Some(first) = steps.first().filter(|_| steps.iter().all(Recorded::is_still_playing)) {
+        return Err(first.unfinished_error());
+    }
+    steps.retain(|step| !step.is_still_playing());
     sort_steps(&mut steps);
     let too_many =
         || Error::Argument(format!("{} do not fit in one page: give every tenth", counted(steps.len(), "step")));

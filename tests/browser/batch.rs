@@ -50,7 +50,7 @@ fn the_page_shows_what_the_commands_decide() {
         found["close"]
             .as_str()
             .unwrap()
-            .contains("in 2 tasks, the representative of 6 states and the verdict of 1 trial")
+            .contains("in 2 tasks, the representative of 0 states and the verdict of 1 trial")
     );
     assert_eq!(
         (&found["verdicts"][0], &found["search"], &found["overflows"]),

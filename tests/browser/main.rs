@@ -4,9 +4,13 @@
 #[path = "../cli/support.rs"]
 mod support;
 
-mod batch;
-mod finding;
-mod steps;
+/// scripts/test tells the tests that need a browser by this name.
+#[path = "."]
+mod chromium {
+    mod batch;
+    mod finding;
+    mod steps;
+}
 
 use std::process::Command;
 

@@ -15,7 +15,7 @@ fn every_command_takes_a_folder_with_the_rules_of_its_run() {
     let folder = bundled(json!({"budget": 2, "margin": 0.2, "min_score": null}));
     for (command, files) in [
         ("score run", "score ROLLOUTS"),
-        ("check run", "check ROLLOUTS TRIALS"),
+        ("check run", "check run/rollouts.jsonl run/trials.jsonl"),
         ("select run", "select ROLLOUTS --budget 2"),
         ("select run/ --budget 3", "select ROLLOUTS --budget 3"),
         ("accept run", "accept ROLLOUTS TRIALS --margin 0.2"),
@@ -46,6 +46,9 @@ fn a_folder_that_cannot_be_used_says_why() {
     folder.save_run("a", &row("a"), &[], json!({"budget": 1})).save_run("b", &row("b"), &[], json!({"budget": 2}));
     folder.run("select a b").fails(&["b: ", "other rules than a"]);
     assert_eq!(folder.run("select a b --budget 1").rows().len(), 2);
+    std::fs::remove_file(folder.path("run/rollouts.jsonl")).unwrap();
+    folder.run("select a run").fails(&["run: this run has not finished"]);
+    assert_eq!(folder.run("report a b run").ok(), folder.run("report a b").ok());
     folder.run("report a a/").ends(2, &["given twice"]);
     folder.run("report a b ROLLOUTS").ends(2, &["folders", "files"]);
 }

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import Status, response_scores
+from .. import Status, read_rollouts
 
 CLIP = 0.2
 """The probability ratio is clipped to 1 - CLIP and 1 + CLIP."""
@@ -18,13 +18,16 @@ MAX_LOG_RATIO = 20.0
 """Keeps the ratio finite."""
 
 
-def collate(rows: Iterable[Mapping[str, Any]], pad_token_id: int = 0) -> dict[str, torch.Tensor]:
+def collate(
+    rows: Iterable[Mapping[str, Any]], pad_token_id: int = 0, *, fields: Mapping[str, str] | None = None
+) -> dict[str, torch.Tensor]:
     """Return rows of the pool as a causal model's batch: the student's prompt, then the response, padded on the right.
 
     Every tensor is `[rows, positions]`. `input_ids` and `attention_mask` go to the model. The others line up with the
     logits that it returns, so nothing is left to shift: `target_ids` is the token that each position predicts, `mask`
     is true where that is an active token of a response, and `old_logp` and `teacher_logp` are the saved log-probs
     there, and 0 elsewhere. A row with invalid log-probs, which the pool holds only if it was skipped, is all masked.
+    `fields` is as for `read_rollouts`, for a pool that was made with your own names.
 
     Raises:
         ValueError: A row lacks its tokens, its log-probs or the student's prompt, or their lengths differ.
@@ -32,15 +35,19 @@ def collate(rows: Iterable[Mapping[str, Any]], pad_token_id: int = 0) -> dict[st
     rows = list(rows)
     if not rows:
         raise ValueError("there are no rows to collate")
+    fields = fields or {}
     prompts = [_student_prompt(row, number) for number, row in enumerate(rows)]
-    tokens, student, teacher = (
-        [_field(row, number, name) for number, row in enumerate(rows)]
-        for name in ("token_ids", "student_logp", "teacher_logp")
+    # The readers know what a valid row is, and refuse a mask under a name that they were not told.
+    read = read_rollouts(rows, needs="scores", fields=fields, on_invalid="skip").scores
+    tokens, student, teacher, masks = (
+        [_field(row, fields.get(name, name)) for row in rows]
+        for name in ("token_ids", "student_logp", "teacher_logp", "mask")
     )
-    masks = [
-        [1] * len(values) if row.get("mask") is None else row["mask"] for row, values in zip(rows, student, strict=True)
-    ]
-    scored = response_scores(student, teacher, masks, on_invalid="skip").status == Status.OK
+    for number, response in enumerate(tokens):
+        if response is None:
+            raise ValueError(f"row {number} has no token_ids")
+        if len(response) != len(student[number]):
+            raise ValueError(f"row {number} has {len(response)} token_ids for {len(student[number])} log-probs")
 
     shape = len(rows), max(len(prompt) + len(response) for prompt, response in zip(prompts, tokens, strict=True))
     batch = {
@@ -52,14 +59,13 @@ def collate(rows: Iterable[Mapping[str, Any]], pad_token_id: int = 0) -> dict[st
         "teacher_logp": np.zeros(shape, np.float32),
     }
     for number, (prompt, response) in enumerate(zip(prompts, tokens, strict=True)):
-        if len(response) != len(student[number]):
-            raise ValueError(f"row {number} has {len(response)} token_ids for {len(student[number])} log-probs")
         end = len(prompt) + len(response)
         batch["input_ids"][number, :end] = [*prompt, *response]
         batch["attention_mask"][number, :end] = 1
         batch["target_ids"][number, : end - 1] = batch["input_ids"][number, 1:end]
-        if scored[number]:
-            active = np.flatnonzero(masks[number])
+        if read.status[number] == Status.OK:
+            unmasked = np.arange(len(response)) if masks[number] is None else np.flatnonzero(masks[number])
+            active = unmasked[: read.tokens[number]]  # Fewer, where the row has `lengths`.
             # The prompt's last position predicts the response's first token.
             positions = len(prompt) - 1 + active
             batch["mask"][number, positions] = True
@@ -98,10 +104,13 @@ def opd_loss(
     return -(advantage * weight).sum() / active.sum().clamp(min=1)
 
 
-def _field(row: Mapping[str, Any], number: int, name: str) -> Any:
-    if row.get(name) is None:
-        raise ValueError(f"row {number} has no {name}")
-    return row[name]
+def _field(row: Any, name: str) -> Any:
+    """Dots in a name lead into nested fields and lists."""
+    if name in row:
+        return row[name]
+    for part in name.split("."):
+        row = row.get(part) if isinstance(row, Mapping) else None if row is None else row[int(part)]
+    return row
 
 
 def _student_prompt(row: Mapping[str, Any], number: int) -> Any:

@@ -1,0 +1,63 @@
+//! The HTML report.
+
+use std::path::PathBuf;
+
+use frontier_opd::io::{AsInput, Destination, GivenRules, Recorded};
+use frontier_opd::report::{StepsOptions, report_steps};
+use frontier_opd::{Error, Result};
+use pyo3::prelude::*;
+
+use crate::input::Input;
+use crate::reading::Reading;
+
+/// A folder of the loop, or `_report._Batch`.
+#[derive(FromPyObject)]
+pub enum Step {
+    Folder(PathBuf),
+    Batch { name: String, rollouts: Vec<Input>, trials: Vec<Input>, run: String, frontier: String },
+}
+
+impl Step {
+    fn recorded(self) -> Result<Recorded> {
+        match self {
+            Self::Folder(path) => Recorded::folder(&path),
+            Self::Batch { name, rollouts, trials, run, frontier } => {
+                let [rollouts, trials] = [rollouts, trials].map(|given| given.iter().map(Input::to_input).collect());
+                Recorded::new(&name, rollouts, trials).described(run.as_bytes(), || Ok(frontier.into_bytes()))
+            }
+        }
+    }
+}
+
+/// `_report._Wishes`.
+#[derive(FromPyObject)]
+pub struct Wishes {
+    output: Option<PathBuf>,
+    text: bool,
+    close: Option<f64>,
+    budget: Option<usize>,
+    min_score: Option<f64>,
+    bridge_horizon: Option<usize>,
+    continuation_horizon: Option<usize>,
+    margin: Option<f64>,
+}
+
+/// The page, which is also written to `wishes.output`.
+#[pyfunction]
+pub fn report(steps: Vec<Step>, reading: Reading, wishes: Wishes) -> PyResult<String> {
+    let Wishes { output, text, close, budget, min_score, bridge_horizon, continuation_horizon, margin } = wishes;
+    let rules = GivenRules { budget, min_score, bridge_horizon, continuation_horizon, margin };
+    reading.run(move |read| {
+        let steps = steps.into_iter().map(|step| Ok::<_, Error>(step.recorded()?.overridden(rules)));
+        let steps = steps.collect::<Result<Vec<_>>>()?;
+        let files = steps.iter().flat_map(Recorded::paths).chain(&read.meta);
+        let destination = output.map(|path| Destination::for_page(Some(&path), files)).transpose()?;
+        let options = StepsOptions { read, text, close: close.unwrap_or(StepsOptions::default().close) };
+        let page = report_steps(steps, &options, |_, _| {})?.html;
+        if let Some(mut destination) = destination {
+            destination.put(&page)?;
+            destination.commit()?;
+        }
+        Ok(page)
+    })
+}
