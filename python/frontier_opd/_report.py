@@ -12,7 +12,7 @@ from . import _native
 from ._arrays import OnInvalid
 from ._columns import count
 from ._files import _listed
-from ._inputs import Data, Path, Paths, Reading, inputs
+from ._inputs import Data, Path, Paths, Reading, _is_a, inputs
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,8 @@ def report(
 
 
 def _is_run(data: object) -> bool:
-    from .loop import LoopResult  # The loop imports this package.
-
-    return isinstance(data, LoopResult) or (isinstance(data, (str, os.PathLike)) and os.path.isdir(data))
+    is_folder = isinstance(data, (str, os.PathLike)) and os.path.isdir(data)
+    return is_folder or _is_a(data, "frontier_opd.loop", "LoopResult")
 
 
 def _step(run: Any, number: int, reading: Reading) -> Path | _Batch:
