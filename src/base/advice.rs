@@ -35,6 +35,8 @@ pub enum Setting {
     SingleTask,
     /// Take absent flags as true.
     AssumeEligible,
+    /// Let the guard pass the kind of finding that has this name.
+    Allow(&'static str),
     /// Turn the guard off.
     AllowSuspect,
     /// Ask for fewer fields. Each command knows what it needs, so there is no flag for this.
@@ -48,6 +50,7 @@ impl Setting {
     pub fn worded(&self, wording: Wording) -> Option<String> {
         let [flag, python, rust] = match self {
             Self::Field { field, name } => return Some(renaming(field, &excerpt(name), wording)),
+            Self::Allow(kind) => return Some(allowing(kind, wording)),
             Self::Fields => ["--field", "fields=", "Fields::rename"],
             Self::Meta => ["--meta FILE", "meta=", "ReadOptions::meta"],
             Self::SkipInvalid => ["--skip-invalid", "on_invalid=\"skip\"", "OnInvalid::Skip"],
@@ -63,6 +66,14 @@ impl Setting {
             Wording::Rust => rust,
         };
         (!spelt.is_empty()).then(|| spelt.into())
+    }
+}
+
+fn allowing(kind: &str, wording: Wording) -> String {
+    match wording {
+        Wording::Flags => format!("--allow {kind}"),
+        Wording::Python => format!("allow_suspect=[{kind:?}]"),
+        Wording::Rust => format!("allow: vec![Kind::guarded({kind:?})?]"),
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::base::text::counted;
-use crate::{Advice, Place, Setting, Wording};
+use crate::{Advice, Error, Place, Result, Setting, Wording};
 
 /// How many places a finding lists.
 const PLACES: usize = 3;
@@ -29,7 +29,7 @@ macro_rules! kinds {
                 };
                 let stop = if settings.is_empty() { "" } else { "." };
                 let advice = Advice { text: text.into(), settings }.worded(wording).unwrap_or_default() + stop;
-                Finding { kind: self, fault, title, count: 0, unit, places: Vec::new(), advice, first: None }
+                Finding { kind: self, fault, allowed: false, title, count: 0, unit, places: Vec::new(), advice, first: None }
             }
         }
     };
@@ -50,10 +50,16 @@ kinds! {
         "Mask the tokens that have no log-prob, or leave these responses unscored with" SkipInvalid,
     true RepeatedId "repeated_id" "response" "A task, trajectory and turn are repeated"
         "Drop rows that were copied to fill a batch. If ids restart in each batch, make the task's id unique.",
-    true ShiftedTeacher "shifted_teacher" "response" "The teacher is shifted by a token"
-        "Logits at position i score token i + 1: slice both sides alike, and score the data again.",
+    true ShiftedTeacher "shifted_teacher" "response" "The teacher is shifted by a token or more"
+        "Logits at position i score token i + 1: slice both sides alike, score the same token ids, and keep chunks in order.",
+    true UnrelatedSides "unrelated_sides" "response" "The sides do not describe the same tokens"
+        "Match each reply to its request, keep chunks in order, and use models that share a tokenizer.",
     true ZeroSide "zero_side" "response" "A side is all zeros"
         "Zeros usually stand for log-probs that were never computed. Score these responses again, or mask them out.",
+    true FilledZeros "filled_zeros" "response" "Some of a side's values are filled with zeros"
+        "Score the missing tokens, or mask out those that have no log-prob, such as a tool's output.",
+    true UnmaskedPadding "unmasked_padding" "response" "Padding is scored, since no mask leaves it out"
+        "It pulls the scores of short responses towards 0. Save a mask or lengths, or cut the lists.",
     true TokenIdsDiffer "token_ids_differ" "response" "The sides scored different tokens"
         "Send the teacher the student's token ids, not its text, and use models that share a tokenizer.",
     true MissingLabel "missing_label" "response" "Ids, states or flags are missing"
@@ -62,11 +68,27 @@ kinds! {
         "3 and \"3\" are different ids. Write each id one way.",
     true BadTrial "bad_trial" "trial" "Trials do not fit the rollouts or the options"
         "Pass the rollouts that the trials started from, and the horizons that they were played with.",
+    true IdenticalTrialSides "identical_trial_sides" "trial" "Student and teacher are identical in trials"
+        "Such a trial is accepted whatever was played. Score each of its responses with both models.",
+    true RepeatedTrial "repeated_trial" "trial" "Trials are given twice"
+        "Each copy of an accepted bridge would enter the pool. Drop the copies.",
     false ScoresOnly "scores_only" "response" "The rollouts can be scored, but lack a field that selection needs"
         "The checks that need it were not run. Add it, or name it with" Fields,
-    false PossibleShift "possible_shift" "response" "The teacher may be shifted by a token"
+    false PossibleShift "possible_shift" "response" "The teacher may be shifted"
         "There is too little evidence to be sure. Check more responses at once.",
-    false ShortZeros "short_zeros" "response" "Short responses are all zeros on a side"
+    false UnknownAlignment "unknown_alignment" "response" "The data cannot tell whether the sides describe the same tokens"
+        "Nothing shows that they do not. Saving both sides' token ids is the surer test.",
+    false SwappedSides "swapped_sides" "response" "Student and teacher may be swapped"
+        "That reverses the ranking. It is also what text looks like that was forced, or that the other model was shown.",
+    false LastTokenGap "last_token_gap" "response" "The last token holds most of the gap"
+        "The models may end a turn with different tokens. If so, mask that token.",
+    false LastTokenZero "last_token_zero" "response" "The last token is always 0 on a side"
+        "An end token may have been added with a placeholder for its log-prob. If so, score it or mask it.",
+    false Renormalised "renormalised" "response" "A side's values look renormalised by top-p"
+        "Save the log-probs from before top-p or top-k. A log-softmax in 16 bits on one side alone looks the same.",
+    false TokenCount "token_count" "response" "There is not one token id for each log-prob"
+        "If the ids hold the prompt too, all is well. Otherwise a log-prob may have been dropped, such as the first.",
+    false ShortZeros "short_zeros" "response" "Some responses are all zeros on a side"
         "A model that is sure of every token gives this, and so does a missing value filled with 0.",
     false SkippedInvalid "skipped_invalid" "response" "Invalid responses are skipped"
         "They have no score, but they still enter the pool.",
@@ -76,8 +98,8 @@ kinds! {
         "Unless the student is still a copy of the teacher, one model's log-probs were saved twice.",
     false MissingTurns "missing_turns" "gap" "Trajectories skip turns"
         "A window cannot cross a gap. Record every turn, and number turns one apart.",
-    false RepeatedTrial "repeated_trial" "trial" "Trials start at the same turn"
-        "Each one that is accepted enters the pool. Drop any that are copies.",
+    false SharedStart "shared_start" "trial" "Different trials start at the same turn"
+        "Each one that is accepted enters the pool.",
     false InvalidActions "invalid_actions" "visit" "Visits are ineligible: valid_actions is false"
         "They take no part in selection.",
     false UnreplayablePrefix "unreplayable_prefix" "visit" "Visits are ineligible: replayable_prefix is false"
@@ -94,6 +116,29 @@ kinds! {
         "If the key is the task's prompt or a constant, add what tells situations apart.",
 }
 
+impl Kind {
+    /// The faults that the guard stops on, in data that can be read and scored. Only these can be allowed.
+    pub const GUARDED: &[Self] = &[
+        Self::ShiftedTeacher,
+        Self::UnrelatedSides,
+        Self::ZeroSide,
+        Self::FilledZeros,
+        Self::UnmaskedPadding,
+        Self::TokenIdsDiffer,
+        Self::MixedIds,
+        Self::IdenticalTrialSides,
+        Self::RepeatedTrial,
+    ];
+
+    /// The one of [`Self::GUARDED`] that has this name.
+    pub fn guarded(name: &str) -> Result<Self> {
+        Self::GUARDED.iter().copied().find(|kind| kind.name() == name).ok_or_else(|| {
+            let names: Vec<_> = Self::GUARDED.iter().map(|kind| kind.name()).collect();
+            Error::Argument(format!("{name:?} is not a kind that can be allowed. Those are {}", names.join(", ")))
+        })
+    }
+}
+
 impl serde::Serialize for Kind {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.name())
@@ -107,6 +152,8 @@ pub struct Finding {
     pub kind: Kind,
     /// True if the data should not be trained on, and false for a note.
     pub fault: bool,
+    /// True for what would be a fault if it had not been allowed.
+    pub allowed: bool,
     /// What was found, in a line.
     pub title: &'static str,
     /// How many there are.
@@ -124,7 +171,13 @@ pub struct Finding {
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let level = if self.fault { "FAULT" } else { "note " };
+        let level = if self.fault {
+            "FAULT"
+        } else if self.allowed {
+            "allow"
+        } else {
+            "note "
+        };
         writeln!(f, "{level}  {} ({})", self.title, counted(self.count, self.unit))?;
         for line in self.places.iter().flat_map(|place| place.lines()) {
             writeln!(f, "         {line}")?;
@@ -171,6 +224,14 @@ impl Findings {
 
     pub fn has_fault(&self) -> bool {
         self.found.values().any(|finding| finding.fault)
+    }
+
+    /// Lets these kinds pass, if they are [`Kind::GUARDED`].
+    pub fn allow(&mut self, kinds: &[Kind]) {
+        let is_allowed = |kind| kinds.contains(&kind) && Kind::GUARDED.contains(&kind);
+        for finding in self.found.values_mut().filter(|finding| is_allowed(finding.kind)) {
+            (finding.fault, finding.allowed) = (false, true);
+        }
     }
 
     /// Files what was found under another kind.

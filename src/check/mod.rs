@@ -1,20 +1,27 @@
 //! The evidence and the findings about scored responses. Nothing here reads: `dataset` brings the responses.
 
+mod alignment;
+mod evidence;
 mod findings;
+mod hints;
+mod parts;
 pub(crate) mod scored;
-mod signs;
 mod structure;
 mod suspect;
+mod token;
+mod trials;
+mod zeros;
 
 use std::fmt;
 
+pub(crate) use evidence::Evidence;
 pub(crate) use findings::Findings;
 pub use findings::{Finding, Kind};
 pub(crate) use scored::{Keep, Response, TrialRecord, Values};
-pub(crate) use signs::Signs;
+use suspect::Batch;
 
 use crate::base::text::counted;
-use crate::{AcceptOptions, Cause, Fault, Result, SelectOptions, Setting, Status, Wording};
+use crate::{AcceptOptions, Cause, Fault, Result, SelectOptions, Setting, Side, Status, Wording};
 
 /// What [`check`](crate::check::check) found. It prints as the command's text, and serialises as the command's JSON.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -35,11 +42,20 @@ impl Checked {
     /// The last line of the text.
     pub(crate) fn summary(&self) -> String {
         let faults = self.findings.iter().filter(|finding| finding.fault).count();
-        let (faults, notes) = (counted(faults, "fault"), counted(self.findings.len() - faults, "note"));
+        let allowed: Vec<_> = self.findings.iter().filter(|finding| finding.allowed).cloned().collect();
+        let (faults, notes) = (counted(faults, "fault"), counted(self.findings.len() - faults - allowed.len(), "note"));
+        let allowed = allowance(&allowed);
         let trials = if self.trials > 0 { format!(" and {}", counted(self.trials, "trial")) } else { String::new() };
         let warning = if self.passed { "" } else { " Do not train on this data." };
-        format!("Checked {}{trials}: {faults}, {notes}.{warning}", counted(self.responses, "response"))
+        format!("Checked {}{trials}: {faults}, {notes}.{allowed}{warning}", counted(self.responses, "response"))
     }
+}
+
+/// What a summary adds about faults that were allowed, if there are any.
+pub(crate) fn allowance(faults: &[Finding]) -> String {
+    let named = |fault: &Finding| format!("{} ({})", fault.kind.name(), counted(fault.count, fault.unit));
+    let named: Vec<_> = faults.iter().map(named).collect();
+    if named.is_empty() { String::new() } else { format!(" Allowed: {}.", named.join(", ")) }
 }
 
 impl fmt::Display for Checked {
@@ -55,6 +71,7 @@ pub(crate) fn examine(
     trials: &[TrialRecord],
     mut findings: Findings,
     is_skipping: bool,
+    allowed: &[Kind],
     select: &SelectOptions,
     accept: &AcceptOptions,
 ) -> Result<Checked> {
@@ -62,20 +79,22 @@ pub(crate) fn examine(
     if findings.count(Kind::MissingLabel) == responses.len() && (has_ids || trials.is_empty()) && alike(responses) {
         findings.reclassify(Kind::MissingLabel, Kind::ScoresOnly);
     }
-    for response in
-        responses.iter().chain(trials.iter().flat_map(|trial| trial.bridge.iter().chain(&trial.continuation)))
-    {
+    let batch = Batch::new(responses, trials);
+    for response in batch.responses() {
         let kind = match response.status {
             Status::Empty => Kind::EmptyResponse,
-            Status::Ok if response.agreement == 0.0 && !response.signs.zeros[0] => Kind::IdenticalSides,
+            Status::Ok if response.agreement == 0.0 && !response.evidence.is_zero(Side::Student) => {
+                Kind::IdenticalSides
+            }
             status if status.is_invalid() && is_skipping => Kind::SkippedInvalid,
             _ => continue,
         };
         findings.add(kind, 1, &response.place, String::new);
     }
-    suspect::find(responses, trials, &mut findings);
+    batch.faults(&mut findings);
+    batch.notes(&mut findings);
+    findings.allow(allowed);
     let turns = structure::turns(responses, &mut findings);
-    structure::mixed_ids(responses, trials, &mut findings);
     structure::eligibility(&turns, select, &mut findings)?;
     structure::sharing(&turns, &mut findings);
     structure::trials(&turns, trials, accept, &mut findings)?;
@@ -103,9 +122,9 @@ fn alike(responses: &[Response]) -> bool {
 }
 
 /// Why the guard refuses these responses, if it does.
-pub(crate) fn refusal(rollouts: &[Response], trials: &[TrialRecord]) -> Option<Box<Fault>> {
+pub(crate) fn refusal(rollouts: &[Response], trials: &[TrialRecord], allowed: &[Kind]) -> Option<Box<Fault>> {
     let Finding { kind, title, count, unit, advice, first, .. } =
-        suspect_faults(rollouts, trials).into_iter().next()?;
+        suspect_faults(rollouts, trials).into_iter().find(|finding| !allowed.contains(&finding.kind))?;
     let (place, particulars) = first.expect("the guard's findings have places");
     let particulars = format!("{particulars}.\n{title} ({})", counted(count, unit));
     let fault = place.fault(Cause::Suspect { kind: kind.name(), particulars });
@@ -113,13 +132,13 @@ pub(crate) fn refusal(rollouts: &[Response], trials: &[TrialRecord]) -> Option<B
         fault
             .advise(advice.trim_end_matches('.'), [])
             .advise("To list every finding, run", [Setting::Check])
-            .advise("To go on regardless, pass", [Setting::AllowSuspect]),
+            .advise("To go on regardless, pass", [Setting::Allow(kind.name()), Setting::AllowSuspect]),
     )
 }
 
+/// The faults that the guard looks for.
 pub(crate) fn suspect_faults(rollouts: &[Response], trials: &[TrialRecord]) -> Vec<Finding> {
     let mut findings = Findings::new(Wording::default());
-    suspect::find(rollouts, trials, &mut findings);
-    structure::mixed_ids(rollouts, trials, &mut findings);
+    Batch::new(rollouts, trials).faults(&mut findings);
     findings.into_vec().into_iter().filter(|finding| finding.fault).collect()
 }

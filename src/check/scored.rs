@@ -1,6 +1,6 @@
 //! Responses and trials once they are scored, with the evidence that the checks need.
 
-use super::Signs;
+use super::Evidence;
 use crate::records::{Labels, Name, TokenIds};
 use crate::{Gaps, Occurrence, Place, Status, Trial, TurnId};
 
@@ -20,7 +20,7 @@ pub struct Response {
     /// Whether it has scores.
     pub status: Status,
     pub(crate) token_ids: TokenIds,
-    pub(crate) signs: Signs,
+    pub(crate) evidence: Evidence,
     pub(crate) kept: Option<Box<Kept>>,
 }
 
@@ -64,7 +64,7 @@ impl Response {
             agreement,
             status,
             token_ids: TokenIds::Fine,
-            signs: Signs::default(),
+            evidence: Evidence::default(),
             kept: None,
         }
     }

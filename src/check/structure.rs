@@ -12,7 +12,7 @@ use crate::{accept_bridge, ineligibility};
 /// The first response of each turn, in the files' order, with its id.
 pub(crate) type Turns<'a> = Vec<(TurnId<'a>, &'a Response)>;
 
-fn describe(id: &TurnId) -> String {
+pub(super) fn describe(id: &TurnId) -> String {
     let [task, trajectory] = [id.task, id.trajectory].map(|name| excerpt(&name.to_string()));
     format!("task {task}, trajectory {trajectory}, turn {}", id.turn)
 }
@@ -144,12 +144,8 @@ pub(crate) fn trials(
 ) -> Result<()> {
     let recorded: HashSet<TurnId> =
         if trials.is_empty() { HashSet::new() } else { turns.iter().map(|turn| turn.0).collect() };
-    let mut started = HashMap::new();
     for trial in trials {
         let start = trial.start();
-        if let Some(other) = started.insert(start, &trial.place) {
-            findings.add(Kind::RepeatedTrial, 1, &trial.place, || format!("{} is also at {other}", describe(&start)));
-        }
         let cause = match accept_bridge(&[], &trial.trial(&trial.agreements()), options) {
             _ if !recorded.contains(&start) => format!("its start, {}, is not in the rollouts", describe(&start)),
             Ok(_) => continue,

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::Device;
+use crate::check::Kind;
 use crate::io::GivenRules;
 use crate::report::ReportOptions;
 
@@ -107,6 +108,8 @@ pub struct Check {
     pub files: Vec<PathBuf>,
     #[command(flatten)]
     pub horizons: Horizons,
+    #[command(flatten)]
+    pub guard: Guard,
     #[command(flatten)]
     pub input: Input,
     #[command(flatten)]
@@ -263,7 +266,10 @@ impl Horizons {
 
 #[derive(Args)]
 pub struct Guard {
-    /// Go on despite a shifted teacher, an all-zero side, token ids that differ, or an id written two ways
+    /// Go on despite this kind of fault, such as shifted_teacher, and still stop on the others
+    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = Kind::guarded)]
+    pub allow: Vec<Kind>,
+    /// Go on despite every fault in data that can be scored, such as a shifted teacher or filled zeros
     #[arg(long)]
     pub allow_suspect: bool,
 }

@@ -9,10 +9,23 @@ use super::rows::{Cell, Rows};
 use super::tally::Tally;
 use super::{Done, is_closed_pipe};
 use crate::base::text::{counted, push_json};
-use crate::check::CheckOptions;
+use crate::check::{CheckOptions, allowance, suspect_faults};
 use crate::io::Destination;
 use crate::io::{self, GivenRules, Needs, Pool};
 use crate::{Decision, Result, TurnId, Wording};
+
+impl args::Guard {
+    fn apply(&self, options: &mut ReadOptions) {
+        options.allow_suspect = self.allow_suspect;
+        options.allow.clone_from(&self.allow);
+    }
+
+    /// What the summary adds about data that has passed the guard. Any fault in it was allowed.
+    fn allowed(&self, rollouts: &[Response], trials: &[TrialRecord]) -> String {
+        let allows_any = self.allow_suspect || !self.allow.is_empty();
+        if allows_any { allowance(&suspect_faults(rollouts, trials)) } else { String::new() }
+    }
+}
 
 pub fn score(args: &args::Score) -> Result<Done> {
     let (given, mut options) = args.input.open(&args.rollouts, Needs::Scores, Trials::None)?;
@@ -44,7 +57,7 @@ pub fn score(args: &args::Score) -> Result<Done> {
 pub fn select(args: &args::Select) -> Result<Done> {
     let (given, mut options) = args.input.open(&args.rollouts, Needs::States, Trials::None)?;
     let rules = given.select(args.horizons.rules(Some(&args.choice), None))?;
-    options.allow_suspect = args.guard.allow_suspect;
+    args.guard.apply(&mut options);
     let (destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
     let rollouts = io::read_rollouts(&given.rollouts, &options)?;
     options.progress = None;
@@ -77,7 +90,7 @@ pub fn select(args: &args::Select) -> Result<Done> {
         ),
     };
     let (states, tasks, read) = (counted(frontier.len(), "state"), counted(tasks, "task"), Tally::of(&rollouts, &[]));
-    let remarks = without + &given.own_selector() + &given.unfinished();
+    let remarks = without + &given.own_selector() + &given.unfinished() + &args.guard.allowed(&rollouts, &[]);
     Ok(Done::well(format!("Selected {states} in {tasks}, from {}.{remarks}", read.describe(options)?)))
 }
 
@@ -93,7 +106,7 @@ fn verdicts(decisions: &[Decision]) -> String {
 pub fn accept(args: &args::Accept) -> Result<Done> {
     let (given, mut options) = args.input.open(&args.files, Needs::Ids, Trials::Required)?;
     let rules = given.accept(args.horizons.rules(None, args.margin.margin))?;
-    options.allow_suspect = args.guard.allow_suspect;
+    args.guard.apply(&mut options);
     let (destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
     let (rollouts, trials) = io::read_both(&given.rollouts, &given.trials, &options)?;
     options.progress = None;
@@ -112,13 +125,14 @@ pub fn accept(args: &args::Accept) -> Result<Done> {
     }
     rows.finish()?;
     let read = Tally::of(&rollouts, &trials).describe(options)?;
-    Ok(Done::well(format!("{}, from {read}.{}", verdicts(&decisions), given.unfinished())))
+    let remarks = given.unfinished() + &args.guard.allowed(&rollouts, &trials);
+    Ok(Done::well(format!("{}, from {read}.{remarks}", verdicts(&decisions))))
 }
 
 pub fn pool(args: &args::Accept) -> Result<Done> {
     let (given, mut options) = args.input.open(&args.files, Needs::Ids, Trials::Required)?;
     let rules = given.accept(args.horizons.rules(None, args.margin.margin))?;
-    options.allow_suspect = args.guard.allow_suspect;
+    args.guard.apply(&mut options);
     given.refuse_unfinished()?;
     let (mut destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
     let mut write = |out: &mut (dyn FnMut(&str) -> Result<()> + Send)| {
@@ -147,7 +161,8 @@ pub fn pool(args: &args::Accept) -> Result<Done> {
     let (students, bridges) =
         (counted(pool.rollouts.len(), "student response"), counted(pool.bridges().count(), "bridge response"));
     let read = Tally::of(&pool.rollouts, &pool.trials).describe(options)?;
-    Ok(Done::well(format!("Pooled {students} and {bridges}. {}, from {read}.", verdicts(&pool.decisions))))
+    let allowed = args.guard.allowed(&pool.rollouts, &pool.trials);
+    Ok(Done::well(format!("Pooled {students} and {bridges}. {}, from {read}.{allowed}", verdicts(&pool.decisions))))
 }
 
 fn pool_table(pool: &Pool, destination: Destination) -> Result<()> {
@@ -173,7 +188,8 @@ fn print(mut destination: Destination, format: Format, json: &impl serde::Serial
 }
 
 pub fn check(args: &args::Check) -> Result<Done> {
-    let (given, read) = args.input.open(&args.files, Needs::States, Trials::Optional)?;
+    let (given, mut read) = args.input.open(&args.files, Needs::States, Trials::Optional)?;
+    args.guard.apply(&mut read);
     let (destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
     // Only the horizons matter here.
     let accept = given.accept(args.horizons.rules(None, Some(0.0)))?;

@@ -9,7 +9,7 @@ use crate::{AcceptOptions, Cause, Error, Fault, OnInvalid, Result, SelectOptions
 /// Options of [`check`].
 #[derive(Clone, Default)]
 pub struct CheckOptions {
-    /// How to read the files. `needs`, `keep` and `allow_suspect` make no difference.
+    /// How to read the files. `needs` and `keep` make no difference.
     pub read: ReadOptions,
     /// The horizons that decide which visits are eligible.
     pub select: SelectOptions,
@@ -48,7 +48,8 @@ pub fn check(rollouts: &[impl AsInput], trials: &[impl AsInput], options: &Check
     }
     unreadable.iter().for_each(|fault| add(Kind::UnreadableFile, fault));
     let is_skipping = read.scoring.on_invalid == OnInvalid::Skip;
-    examine(&responses, &trials, findings, is_skipping, &options.select, &options.accept)
+    let allowed = if read.allow_suspect { Kind::GUARDED } else { &read.allow };
+    examine(&responses, &trials, findings, is_skipping, allowed, &options.select, &options.accept)
 }
 
 fn kind_of(cause: &Cause) -> Kind {
@@ -61,13 +62,13 @@ fn kind_of(cause: &Cause) -> Kind {
     }
 }
 
-/// The guard. It fails on an evident shift, an all-zero side, token ids that differ, or an id that is both `3` and
-/// `"3"`, unless `options.allow_suspect` is set. The responses must have been read with [`Needs::Ids`] or more.
+/// The guard. It fails on any of [`Kind::GUARDED`] that `options` does not allow.
+/// The responses must have been read with [`Needs::Ids`] or more.
 ///
 /// The readers call it themselves. Call it to judge together what was read apart.
 pub fn refuse_suspect(rollouts: &[Response], trials: &[TrialRecord], options: &ReadOptions) -> Result<()> {
     if options.allow_suspect {
         return Ok(());
     }
-    refusal(rollouts, trials).map_or(Ok(()), |fault| Err(fault.into()))
+    refusal(rollouts, trials, &options.allow).map_or(Ok(()), |fault| Err(fault.into()))
 }

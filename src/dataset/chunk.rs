@@ -4,7 +4,7 @@ use super::scan::Scan;
 use crate::base::batch::Span;
 use crate::base::place::At;
 use crate::base::text::excerpt;
-use crate::check::{Response, TrialRecord, Values};
+use crate::check::{Evidence, Response, TrialRecord, Values};
 use crate::ops::score::{changed, reference};
 use crate::records::{Judged, Labels, Name, Packed, Reader, Role, Trial};
 use crate::{Cause, Error, Fault, Gaps, HostBatch, OnInvalid, Options, Place, Result, Setting, Status};
@@ -60,7 +60,7 @@ impl Chunk {
                 self.faults.push(*fault.advise("To leave such responses unscored, pass", [Setting::SkipInvalid]));
             }
             if response.status == Status::Ok && scan.evidence {
-                response.signs.measure(batch, span);
+                response.evidence = Evidence::of(batch, span, response.tokens as usize);
             }
             if let Some(gaps) = &gaps {
                 response.kept.get_or_insert_default().gaps = Some(match gaps {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::scan::Scan;
 use super::{AsInput, Input, ReadOptions};
 use crate::base::place::At;
-use crate::check::{Response, Signs};
+use crate::check::{Evidence, Response};
 use crate::records::{Labels, Role, TokenIds};
 use crate::{Error, Place, Result, Status};
 
@@ -37,25 +37,26 @@ fn read_block(block: Input, scan: Scan) -> Result<Vec<Response>> {
 
 /// A response on its way between processes. Scores travel as their bits, since JSON has no NaN.
 #[derive(Serialize, Deserialize)]
-struct Shipped(Box<str>, At, Labels, u32, [u64; 2], u8, TokenIds, Signs);
+struct Shipped(Box<str>, At, Labels, u32, [u64; 2], u8, TokenIds, Evidence);
 
 impl Response {
     /// All but what [`Keep`](super::Keep) adds, for [`Response::from_bytes`] in the same version of this crate.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let Self { place, labels, tokens, disagreement, agreement, status, token_ids, signs, .. } = self.clone();
+        let Self { place, labels, tokens, disagreement, agreement, status, token_ids, evidence, .. } = self.clone();
         let scores = [disagreement, agreement].map(f64::to_bits);
-        let shipped = Shipped((*place.file).into(), place.at, labels, tokens, scores, status as u8, token_ids, signs);
+        let shipped =
+            Shipped((*place.file).into(), place.at, labels, tokens, scores, status as u8, token_ids, evidence);
         serde_json::to_vec(&shipped).expect("a response has only text for keys")
     }
 
     /// The response that [`Response::to_bytes`] was called on.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let foreign = || Error::Argument("these bytes are not a response that this version has scored".into());
-        let Shipped(file, at, labels, tokens, scores, status, token_ids, signs) =
+        let Shipped(file, at, labels, tokens, scores, status, token_ids, evidence) =
             serde_json::from_slice(bytes).map_err(|_| foreign())?;
         let [disagreement, agreement] = scores.map(f64::from_bits);
         let status: Status = bytemuck::checked::try_cast(status).map_err(|_| foreign())?;
         let place = Place::new(&file.into(), at);
-        Ok(Self { place, labels, tokens, disagreement, agreement, status, token_ids, signs, kept: None })
+        Ok(Self { place, labels, tokens, disagreement, agreement, status, token_ids, evidence, kept: None })
     }
 }

@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use scan::Scan;
 pub use scan::holds_trials;
 
-use crate::check::{Keep, Response, TrialRecord};
+use crate::check::{Keep, Kind, Response, TrialRecord};
 use crate::formats::{AsInput, Cancel, Input, Progress};
 use crate::records::{Fields, Needs, Role};
 use crate::{Cause, Options, Place, Result};
@@ -39,6 +39,8 @@ pub struct ReadOptions {
     pub assume_eligible: bool,
     /// Turns the guard, [`refuse_suspect`](crate::check::refuse_suspect), off.
     pub allow_suspect: bool,
+    /// The kinds of fault that the guard lets pass, while it still stops on the others.
+    pub allow: Vec<Kind>,
     /// Where to report progress.
     pub progress: Option<Progress>,
     /// Whom to ask whether to stop. The read then ends with [`Error::Cancelled`](crate::Error::Cancelled).

@@ -96,6 +96,96 @@ fn zeros_are_a_fault_that_stops_every_decision() {
 }
 
 #[test]
+fn trials_that_would_be_accepted_for_a_wrong_reason_stop_accept_and_pool() {
+    let changed = |change: &dyn Fn(&mut Value)| {
+        let mut trials = load(TRIALS);
+        change(&mut trials[0]["bridge"][0]);
+        lines(&trials)
+    };
+    let both_zero = changed(&|bridge| ["student_logp", "teacher_logp"].iter().for_each(|side| zero(&mut bridge[side])));
+    let saved_twice = changed(&|bridge| bridge["student_logp"] = bridge["teacher_logp"].clone());
+    for (input, kind, words) in [
+        (both_zero, "identical_trial_sides", "line 1, bridge response 0: the sides are both 0 on 18"),
+        (saved_twice, "identical_trial_sides", "line 1, bridge response 0: the sides are equal on 18"),
+        (lines(&load(TRIALS)).repeat(2), "repeated_trial", "line 33: task \"boil-0\", trajectory 3, turn 3 is also at"),
+    ] {
+        for command in ["accept ROLLOUTS -", "pool ROLLOUTS -"] {
+            pipe(command, &input).fails(&[words, &format!("--allow {kind}")]);
+            assert!(!pipe(&format!("{command} --allow {kind}"), &input).ok().is_empty());
+        }
+    }
+}
+
+/// At the first step of self-distillation, sampling differs from scoring by rounding, and two scorings do not.
+#[test]
+fn equal_sides_in_trials_are_right_if_the_models_are_copies() {
+    let rollouts = altered(|_, row| {
+        let student = row["student_logp"].as_array().unwrap();
+        row["teacher_logp"] = student.iter().map(|value| value.as_f64().unwrap() * 1.001).collect();
+    });
+    let mut trials = load(TRIALS);
+    for bridge in trials.iter_mut().flat_map(|trial| trial["bridge"].as_array_mut().unwrap()) {
+        bridge["student_logp"] = bridge["teacher_logp"].clone();
+    }
+    assert_eq!(Folder::new().write("rollouts", rollouts).pipe("accept rollouts -", lines(&trials)).rows().len(), 32);
+}
+
+#[test]
+fn one_kind_is_allowed_alone_and_the_summary_says_so() {
+    let shifted = |row: &mut Value| row["teacher_logp"].as_array_mut().unwrap().rotate_right(1);
+    let input = altered(|index, row| {
+        shifted(row);
+        if index == 1 {
+            zero(&mut row["student_logp"]);
+        }
+    });
+    for command in ["select -", "accept - TRIALS", "pool - TRIALS"] {
+        pipe(&format!("{command} --allow shifted_teacher"), &input).fails(&["all zeros", "--allow zero_side"]);
+        pipe(&format!("{command} --allow zero_side"), &input).fails(&["one token late"]);
+    }
+    for command in ["select -", "accept - TRIALS", "pool - TRIALS", "check -"] {
+        for flags in ["--allow shifted_teacher,zero_side", "--allow-suspect"] {
+            let ran = pipe(&format!("{command} {flags}"), &input);
+            assert!(
+                ran.err.ends_with(" Allowed: shifted_teacher (274 responses), zero_side (1 response).\n"),
+                "{ran:?}"
+            );
+            assert_eq!(ran.status, Some(0));
+        }
+    }
+    assert!(!findings("check - --allow zero_side", &input).0);
+    assert!(!run("select ROLLOUTS --allow zero_side").err.contains("Allowed"));
+    run("select ROLLOUTS --allow invalid_value").ends(2, &["not a kind that can be allowed", "filled_zeros"]);
+}
+
+#[test]
+fn what_is_likely_but_not_sure_is_a_note() {
+    let last = |side: &'static str, value: f64| {
+        altered(move |_, row| *row[side].as_array_mut().unwrap().last_mut().unwrap() = value.into())
+    };
+    let swapped = altered(|_, row| {
+        let student = row["student_logp"].take();
+        row["student_logp"] = std::mem::replace(&mut row["teacher_logp"], student);
+    });
+    // With a nucleus of 0.8, a likelier token is alone in it, and the others gain up to ln(1 / 0.8).
+    let top_p = altered(|_, row| {
+        for value in row["student_logp"].as_array_mut().unwrap() {
+            *value = Some(value.as_f64().unwrap() + 0.2).filter(|&value| value < -0.02).unwrap_or(0.0).into();
+        }
+    });
+    for (input, kind, count) in [
+        (swapped, "swapped_sides", 275),
+        (last("teacher_logp", -30.0), "last_token_gap", 275),
+        (last("student_logp", 0.0), "last_token_zero", 275),
+        (top_p, "renormalised", 275),
+        (in_row(1, |row| row["token_ids"].as_array_mut().unwrap().push(7.into())), "token_count", 1),
+    ] {
+        let (passed, found) = findings("check -", &input);
+        assert!(passed && found.contains(&(kind.into(), count)), "{kind}: {found:?}");
+    }
+}
+
+#[test]
 fn token_ids_must_match_where_tokens_are_active() {
     let with_ids = |student: &'static str, changed: usize| {
         altered(move |index, row| {
@@ -173,5 +263,5 @@ fn trials_are_checked_against_the_rollouts() {
     trials[1]["turn"] = 99.into();
     trials[0]["bridge"] = json!([]);
     trials[32]["continuation"][0]["student_logp"][0] = 3.into();
-    finds("check ROLLOUTS -", &lines(&trials), false, &[("invalid_value", 1), ("bad_trial", 2), ("repeated_trial", 1)]);
+    finds("check ROLLOUTS -", &lines(&trials), false, &[("invalid_value", 1), ("bad_trial", 2), ("shared_start", 1)]);
 }

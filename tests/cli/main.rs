@@ -14,6 +14,5 @@ mod numbers;
 mod records;
 mod report;
 mod saving;
-mod shift;
 mod support;
 mod tables;

@@ -1,0 +1,161 @@
+//! Zeros that stand for log-probs that were never computed: whole responses, scattered tokens and padding.
+//!
+//! Exact zeros can be right. A log-softmax in bf16 gives one for any token above about 95%, and so for most of a loop.
+
+use hashbrown::HashSet;
+
+use super::findings::{Findings, Kind};
+use super::parts::{Member, Part, files};
+use super::token::{HARD, SIDES, SURE, WINDOW, other, shape};
+use crate::Side;
+use crate::base::text::counted;
+
+/// Whether a side is recorded so coarsely that it is often exactly 0 in responses that are not all zeros.
+fn is_coarse(batch: &[&[Member]], side: Side) -> bool {
+    let others = batch.iter().copied().flatten().map(Member::evidence).filter(|evidence| !evidence.is_zero(side));
+    let tokens = others.flat_map(|evidence| &evidence.sample);
+    tokens.clone().filter(|token| token.of(side) == 0).count() * 20 > tokens.count()
+}
+
+/// The number of tasks. A response with no task stands for one.
+fn tasks<'a>(members: impl Iterator<Item = &'a Member<'a>>) -> usize {
+    members.enumerate().map(|(index, member)| member.task.ok_or(index)).collect::<HashSet<_>>().len()
+}
+
+/// Finds responses with a side that is all zeros, and returns which of them are faults.
+///
+/// `batch` is every response that was read, which shows whether the models are ever that sure.
+pub(super) fn whole_responses(members: &[Member], batch: &[&[Member]], findings: &mut Findings) -> Vec<bool> {
+    let mut blamed = vec![false; members.len()];
+    if !members.iter().any(|member| member.evidence().zeros.contains(&true)) {
+        return blamed;
+    }
+    let fine_sides: Vec<Side> = SIDES.into_iter().filter(|&side| !is_coarse(batch, side)).collect();
+    let is_blank = |member: &Member| member.evidence().zeros == [true; 2] && member.response.tokens >= WINDOW as u32;
+    let blanks = || members.iter().filter(|member| is_blank(member));
+    let many_blanks = !fine_sides.is_empty() && blanks().count() >= 6 && tasks(blanks()) >= 2;
+    for file in files(members) {
+        let in_file = || file.iter().map(|&index| &members[index]);
+        let is_varied = || {
+            let doubted = in_file().map(|member| member.response.agreement).filter(|&agreement| agreement <= -0.1);
+            tasks(in_file()) >= 2 || doubted.map(f64::to_bits).collect::<HashSet<_>>().len() >= 4
+        };
+        let throughout = fine_sides.iter().any(|&side| in_file().all(|member| member.evidence().is_zero(side)))
+            && in_file().map(|member| u64::from(member.response.tokens)).sum::<u64>() >= 4
+            && is_varied();
+        for &index in file.iter().filter(|&&index| members[index].evidence().zeros.contains(&true)) {
+            let (response, evidence) = (members[index].response, members[index].evidence());
+            let is_contradicted = |&side: &Side| {
+                let unlikely = evidence.sample.iter().filter(|token| token.is_unlikely_zero(side)).count();
+                evidence.is_zero(side) && unlikely >= 6 && unlikely * 5 >= evidence.sample.len()
+            };
+            blamed[index] =
+                throughout || (many_blanks && is_blank(&members[index])) || fine_sides.iter().any(is_contradicted);
+            let kind = if blamed[index] { Kind::ZeroSide } else { Kind::ShortZeros };
+            findings.add(kind, 1, &response.place, || {
+                let side = match evidence.zeros {
+                    [true, true] => "both sides are".into(),
+                    [student, _] => format!("the {} is", if student { Side::Student } else { Side::Teacher }),
+                };
+                format!("{side} 0 on {}", counted(response.tokens, "active token"))
+            });
+        }
+    }
+    blamed
+}
+
+/// How many tokens there are, and on how many of them a side is exactly 0.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    tokens: u32,
+    zeros: u32,
+}
+
+impl Tally {
+    fn share(self) -> f32 {
+        self.zeros as f32 / self.tokens.max(1) as f32
+    }
+
+    fn total(quarters: &[Self]) -> Self {
+        let sum = |of: fn(&Self) -> u32| quarters.iter().map(of).sum();
+        Self { tokens: sum(|quarter| quarter.tokens), zeros: sum(|quarter| quarter.zeros) }
+    }
+}
+
+/// Finds a side that is exactly 0 without regard to how hard the other side finds the token.
+pub(super) fn filled(part: &Part) -> Option<(Kind, String)> {
+    SIDES.into_iter().find_map(|side| Some((Kind::FilledZeros, filled_side(part, side)?)))
+}
+
+fn filled_side(part: &Part, side: Side) -> Option<String> {
+    const QUARTERS: usize = 4;
+    if !part.rows.iter().copied().flatten().any(|token| token.is_unlikely_zero(side)) {
+        return None;
+    }
+    // By whether the other side finds the token hard. Each of that side's shapes counts once in a quarter.
+    let ([mut hard, mut easy], mut nearly_sure) = ([[Tally::default(); QUARTERS]; 2], 0);
+    let mut seen = [[false; 1 << WINDOW]; QUARTERS];
+    for row in &part.rows {
+        // A format's first and last tokens may be forced, or drilled into one model alone.
+        for at in 1..row.len() - 1 {
+            let quarter = at * QUARTERS / row.len();
+            if std::mem::replace(&mut seen[quarter][usize::from(shape(row, at, other(side)))], true) {
+                continue;
+            }
+            let (value, is_hard) = (row[at].of(side), row[at].of(other(side)) >= HARD);
+            let tally = if is_hard { &mut hard[quarter] } else { &mut easy[quarter] };
+            tally.tokens += 1;
+            tally.zeros += u32::from(value == 0);
+            nearly_sure += u32::from(is_hard && (1..=SURE).contains(&value));
+        }
+    }
+    // A model that really knows more than the other is also often nearly sure.
+    let all_hard = Tally::total(&hard);
+    if nearly_sure * 4 > all_hard.tokens - all_hard.zeros {
+        return None;
+    }
+    // Rounding and top-p give far more zeros on easy tokens than on hard ones.
+    let is_filled = |hard: Tally, easy: Tally, least: f32| {
+        hard.zeros >= 20 && hard.share() >= least && hard.share() >= 0.45 * easy.share()
+    };
+    let in_quarter = (0..QUARTERS).any(|quarter| is_filled(hard[quarter], easy[quarter], 0.5));
+    if !in_quarter && !is_filled(all_hard, Tally::total(&easy), 0.2) {
+        return None;
+    }
+    let place = match (part.start, hard[0].share() - hard[QUARTERS - 1].share()) {
+        (Some(start), _) => format!(", from about active token {start}"),
+        (_, 0.6..) => ", mostly at the start of each response".into(),
+        (_, ..-0.6) => ", mostly at the end of each response".into(),
+        _ => String::new(),
+    };
+    let (percent, other) = (100.0 * all_hard.share(), other(side));
+    Some(format!("the {side} is exactly 0 on {percent:.0}% of the tokens where the {other} is below -1{place}"))
+}
+
+/// Finds rows that were filled out to a common width. A format's sure ending also makes a run, but at any width.
+pub(super) fn padding(members: &[Member], findings: &mut Findings) {
+    let mut runs: Vec<&Member> = members.iter().filter(|member| member.evidence().padding > 0).collect();
+    let widths: HashSet<u32> = runs.iter().map(|member| member.response.tokens).collect();
+    let as_wide = members.iter().filter(|member| widths.contains(&member.response.tokens)).count();
+    let with_runs = runs.len();
+    runs.retain(|member| member.evidence().abrupt);
+    if runs.len() * 2 < with_runs || runs.len() * 3 < as_wide {
+        return;
+    }
+    let (count, mut seen) = (runs.len(), HashSet::new());
+    runs.retain(|member| seen.insert((member.response.tokens, &member.evidence().sample)));
+    let lengths: HashSet<u32> = runs.iter().map(|member| member.evidence().padding).collect();
+    let is_long = lengths.iter().all(|&length| length >= 32);
+    if runs.len() < 4 || !(lengths.len() >= 4 || (is_long && tasks(runs.iter().copied()) >= 2)) {
+        return;
+    }
+    // Neighbours whose runs are short and of one length may be one response that drifts as it is repeated.
+    let size = |member: &Member| (member.response.tokens, member.evidence().padding);
+    let pairs = || runs.windows(2).filter(|pair| is_long || size(pair[0]) != size(pair[1]));
+    if pairs().filter(|pair| pair[0].response.tokens == pair[1].response.tokens).count() * 5 >= pairs().count() * 3 {
+        let (tokens, padding) = size(runs[0]);
+        findings.add(Kind::UnmaskedPadding, count, &runs[0].response.place, || {
+            format!("{padding} of its {tokens} active tokens look like padding: one value on both sides, at an end")
+        });
+    }
+}

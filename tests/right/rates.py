@@ -1,0 +1,106 @@
+"""Prints the check's false alarms and hits, as the tables in docs/check.md.
+
+    cargo build --release && python tests/right/rates.py
+
+Further files of right rollouts can be given as arguments. The exit status is 1 if there is a false alarm.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+
+from plant import FAULTS, STUDENT, TEACHER, Row, in_a_third, load, stuck
+
+HERE = Path(__file__).parent
+SCIENCEWORLD = HERE.parents[1] / "examples/data/rollouts.jsonl"
+FIELDS = ("task", "trajectory", "turn", "mask", STUDENT, TEACHER)
+# The rollouts that faults are planted in.
+HOSTS = {
+    "ScienceWorld": [SCIENCEWORLD],
+    "sampled text": sorted(HERE.glob("free-text/smollm2-sampled*")),
+    "greedy text": sorted(HERE.glob("free-text/*greedy*")),
+    "T5": sorted(HERE.glob("made/*t5*")),
+    "characters": sorted(HERE.glob("made/*-step-[28]00.*")),
+    "formulas": [path for name in ("tool-calls", "react", "tables", "sums", "loops") for path in HERE.glob(f"made/*2-{name}.*")],
+}
+
+
+def faults(binary: Path, *files: Path | str, rows: list[Row] | None = None) -> list[str]:
+    """The faults that `check` finds in these files, where "-" stands for `rows`."""
+    text = "".join(json.dumps({field: row.get(field) for field in FIELDS}) + "\n" for row in rows or [])
+    done = subprocess.run([binary, "check", *files], input=text, capture_output=True, text=True, check=False)
+    found = json.loads(done.stdout)["findings"]
+    return [f"{finding['kind']}: {finding['places'][0]}" for finding in found if finding["fault"]]
+
+
+def variants(rows: list[Row], draw: random.Random) -> Iterator[tuple[str, list[Row]]]:
+    """Right batches made from one file."""
+    for name, ids in (("a task alone", FIELDS[:1]), ("a trajectory alone", FIELDS[:2])):
+        ordered = sorted(rows, key=lambda row: [str(row[field]) for field in ids])
+        for _, part in groupby(ordered, key=lambda row: [row[field] for field in ids]):
+            yield name, list(part)
+    short = [row for row in rows if len(row[STUDENT]) <= 400]
+    for row in draw.sample(short, min(len(short), 3)):
+        yield "with a response repeated 100 times", rows + stuck(row, 0)
+        yield "the same, with values that drift by 30%", rows + stuck(row, 0.3)
+    sure = {"trajectory": "sure", "mask": None, STUDENT: [0.0] * 40, TEACHER: [-0.004] * 40}
+    yield "with one very confident response", [*rows, rows[0] | sure]
+
+
+def false_alarms(binary: Path, paths: list[Path]) -> int:
+    """Prints a table, and returns the number of false alarms."""
+    tried: Counter[str] = Counter()
+    stopped: Counter[str] = Counter()
+
+    def count(name: str, path: Path, found: list[str]) -> None:
+        tried[name] += 1
+        stopped[name] += bool(found)
+        for fault in found:
+            print(f"{path.name}, {name}: {fault}", file=sys.stderr)
+
+    for path in paths:
+        trials = path.with_name(path.name.replace("rollouts", "trials"))
+        count("a file, with its trials", path, faults(binary, *dict.fromkeys([path, trials])))
+        for name, rows in variants(load(path), random.Random(0)):
+            count(name, path, faults(binary, "-", rows=rows))
+    print("| right data | batches | stopped |\n|---|---|---|")
+    for name in tried:
+        print(f"| {name} | {tried[name]:,} | {stopped[name]} |")
+    return stopped.total()
+
+
+def hits(binary: Path) -> None:
+    """Prints in how many files each fault is found: throughout, and then in a third of the tasks."""
+    hosts = [[load(path) for path in paths] for paths in HOSTS.values()]
+    print("| fault | " + " | ".join(f"{name} ({len(paths)})" for name, paths in HOSTS.items()) + " |")
+    print("|---" * (1 + len(HOSTS)) + "|")
+    for name, (plant, _, _) in FAULTS.items():
+        cells = []
+        for files in hosts:
+            whole = sum(bool(faults(binary, "-", rows=plant(rows))) for rows in files)
+            third = sum(bool(faults(binary, "-", rows=in_a_third(plant, rows))) for rows in files)
+            cells.append(f"{whole}, {third}")
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def main() -> None:
+    """Prints both tables."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--binary", type=Path, default=HERE.parents[1] / "target/release/frontier-opd")
+    parser.add_argument("more", type=Path, nargs="*", help="files of right rollouts")
+    args = parser.parse_args()
+    bundled = [path for path in sorted(HERE.rglob("*.jsonl.gz")) if "trials" not in path.name]
+    alarms = false_alarms(args.binary, [SCIENCEWORLD, *bundled, *args.more])
+    print()
+    hits(args.binary)
+    sys.exit(alarms > 0)
+
+
+if __name__ == "__main__":
+    main()
