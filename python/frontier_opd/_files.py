@@ -12,7 +12,7 @@ from . import _native
 from ._accept import Trial
 from ._arrays import OnInvalid
 from ._columns import Id, count
-from ._inputs import Data, Path, Paths, Reading, inputs
+from ._inputs import Allowed, Data, Path, Paths, Reading, inputs
 from ._scores import Scores
 
 
@@ -57,6 +57,8 @@ class Finding:
     """Such as "shifted_teacher"."""
     fault: bool
     """True if the data should not be trained on, and false for a note."""
+    allowed: bool
+    """True for what would be a fault if it had not been allowed."""
     title: str
     count: int
     unit: str
@@ -94,7 +96,7 @@ def read_rollouts(
     single_task: bool = False,
     assume_eligible: bool = False,
     on_invalid: OnInvalid = "raise",
-    allow_suspect: bool = False,
+    allow_suspect: Allowed = False,
     keep_records: bool = False,
 ) -> Rollouts:
     """Reads and scores rollouts, from memory or in any format that the command reads.
@@ -109,8 +111,8 @@ def read_rollouts(
         single_task: Gives the task 0 to records that have none.
         assume_eligible: Takes `valid_actions` and `replayable_prefix` as true where they are not given.
         on_invalid: "skip" gives an invalid response its status instead of raising.
-        allow_suspect: Goes on in spite of an evident shift, an all-zero side, token ids that differ or mixed ids.
-            These are not looked for when only scores are needed.
+        allow_suspect: Goes on in spite of the faults that the guard stops on: all of them if True, or those named, as
+            in `["shifted_teacher"]`. They are not looked for when only scores are needed.
         keep_records: Fills `Rollouts.records`. Without it, memory does not grow with the tokens.
 
     Raises:
@@ -138,7 +140,7 @@ def read_trials(
     fields: Mapping[str, str] | None = None,
     single_task: bool = False,
     on_invalid: OnInvalid = "raise",
-    allow_suspect: bool = False,
+    allow_suspect: Allowed = False,
     keep_records: bool = False,
 ) -> list[Trial]:
     """Reads trials and scores their responses, for `accept_trials`.
@@ -166,6 +168,7 @@ def check(
     single_task: bool = False,
     assume_eligible: bool = False,
     on_invalid: OnInvalid = "raise",
+    allow_suspect: Allowed = False,
     continuation_horizon: int = 3,
     bridge_horizon: int | None = None,
 ) -> Checked:
@@ -180,6 +183,7 @@ def check(
         single_task=single_task,
         assume_eligible=assume_eligible,
         on_invalid=on_invalid,
+        allow_suspect=allow_suspect,
     )
     longest = None if bridge_horizon is None else count("bridge_horizon", bridge_horizon)
     horizon = count("continuation_horizon", continuation_horizon)

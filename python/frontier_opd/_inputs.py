@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -25,6 +25,8 @@ Path: TypeAlias = "str | os.PathLike[str]"
 Paths: TypeAlias = "Path | Iterable[Path]"
 Data: TypeAlias = Any
 """A file's path, a list of dicts, a dict of columns, or a table; or a list of paths and tables, read as one batch."""
+Allowed: TypeAlias = bool | str | Collection[str]
+"""What the guard lets pass: True for every kind of fault, or the names of some."""
 Role: TypeAlias = Literal["rollouts", "trials"]
 
 _SIDES = ("student_logp", "teacher_logp")
@@ -43,7 +45,7 @@ class Reading:
     single_task: bool = False
     assume_eligible: bool = False
     on_invalid: str = "raise"
-    allow_suspect: bool = False
+    allow_suspect: Allowed = False
     keep_records: bool = False
 
     def __post_init__(self) -> None:

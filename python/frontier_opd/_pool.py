@@ -9,7 +9,7 @@ from typing import Any
 from . import _native
 from ._accept import limits
 from ._arrays import OnInvalid
-from ._inputs import BULKY, Reading, from_rows
+from ._inputs import BULKY, Allowed, Reading, from_rows
 
 
 def judge(
@@ -17,7 +17,7 @@ def judge(
     trials: Sequence[Mapping[str, Any]],
     *,
     on_invalid: OnInvalid,
-    allow_suspect: bool,
+    allow_suspect: Allowed,
     continuation_horizon: int,
     bridge_horizon: int | None,
     margin: float,

@@ -15,7 +15,7 @@ from . import _native
 from ._arrays import OnInvalid
 from ._columns import count, floats
 from ._frontier import Candidate, limits
-from ._inputs import PER_TOKEN, Reading, from_rows
+from ._inputs import Allowed, PER_TOKEN, Reading, from_rows
 from ._scores import Status
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def select_frontier(
     fields: Mapping[str, str] | None = None,
     single_task: bool = False,
     assume_eligible: bool = False,
-    allow_suspect: bool = False,
+    allow_suspect: Allowed = False,
     partitions: int = 1,
     budget: int = 4,
     bridge_horizon: int = 1,

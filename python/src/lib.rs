@@ -47,6 +47,7 @@ mod _native {
         frontier::select_frontier,
         input::Input,
         logits::token_logprobs,
+        reading::allowed_kinds,
         report::report,
         score::score,
         state_key,

@@ -8,12 +8,38 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 use std::{panic, thread};
 
+use frontier_opd::check::Kind;
 use frontier_opd::io::{Fields, Keep, Needs, ReadOptions};
 use frontier_opd::{Error, Options, Result};
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
 use crate::route::parse_on_invalid;
+
+/// What `allow_suspect=` lets pass.
+struct Allowed {
+    all: bool,
+    kinds: Vec<Kind>,
+}
+
+impl Allowed {
+    fn parse(given: &Bound<PyAny>) -> Result<Self> {
+        if let Ok(all) = given.extract() {
+            return Ok(Self { all, kinds: Vec::new() });
+        }
+        let one = given.extract().map(|name: String| vec![name]);
+        let names = one.or_else(|_| given.try_iter()?.map(|name| name?.extract()).collect::<PyResult<_>>());
+        let names = names.map_err(|_| Error::Argument("allow_suspect is True, False or names of kinds".into()))?;
+        Ok(Self { all: false, kinds: names.iter().map(|name| Kind::guarded(name)).collect::<Result<_>>()? })
+    }
+}
+
+/// The names of the kinds that `allow_suspect=` lists, in one order. A name that cannot be allowed is an error.
+#[pyfunction]
+pub fn allowed_kinds(allow_suspect: &Bound<PyAny>) -> PyResult<Vec<&'static str>> {
+    let Allowed { kinds, .. } = Allowed::parse(allow_suspect).or_raise()?;
+    Ok(Kind::GUARDED.iter().filter(|kind| kinds.contains(kind)).map(|kind| kind.name()).collect())
+}
 
 /// `_inputs.Reading`.
 #[derive(FromPyObject)]
@@ -23,7 +49,7 @@ pub struct Reading<'py> {
     meta: Vec<PathBuf>,
     single_task: bool,
     assume_eligible: bool,
-    allow_suspect: bool,
+    allow_suspect: Bound<'py, PyAny>,
     keep_records: bool,
     on_invalid: Bound<'py, PyAny>,
 }
@@ -31,6 +57,7 @@ pub struct Reading<'py> {
 impl Reading<'_> {
     /// The library's form.
     pub fn options(self) -> Result<ReadOptions> {
+        let allowed = Allowed::parse(&self.allow_suspect)?;
         let mut fields = Fields::default();
         self.fields.iter().try_for_each(|(field, source)| fields.rename(field, source))?;
         Ok(ReadOptions {
@@ -46,7 +73,8 @@ impl Reading<'_> {
             meta: self.meta,
             single_task: self.single_task,
             assume_eligible: self.assume_eligible,
-            allow_suspect: self.allow_suspect,
+            allow_suspect: allowed.all,
+            allow: allowed.kinds,
             ..ReadOptions::default()
         })
     }

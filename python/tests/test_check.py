@@ -5,34 +5,30 @@ import re
 import sys
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 import frontier_opd as fo
+from frontier_opd.loop import Options
 
 ROOT = Path(__file__).parents[2]
 RIGHT = ROOT / "tests/right"
 sys.path.insert(0, str(RIGHT))
 
-from plant import FAULTS, STUDENT, TEACHER, each, in_a_third, late, load, stuck  # noqa: E402
+from plant import FAULTS, FIELDS, STUDENT, TEACHER, each, in_a_third, late, load, stuck  # noqa: E402
 
 SCIENCEWORLD = load(ROOT / "examples/data/rollouts.jsonl")
 TEXT = load(RIGHT / "free-text/smollm2-sampled.jsonl.gz")
-LONG = [{"task": 0, "trajectory": 0, "turn": 0} | {side: [v for row in TEXT for v in row[side]] for side in (STUDENT, TEACHER)}]
+LONG = [
+    {"task": 0, "trajectory": 0, "turn": 0}
+    | {side: [v for row in TEXT for v in row[side]] for side in (STUDENT, TEACHER)}
+]
 ROLLOUTS = [path for path in sorted(RIGHT.rglob("*.jsonl.gz")) if "trials" not in path.name]
 
 
-@pytest.fixture
-def check(tmp_path):
-    def checked(*batches):
-        paths = [tmp_path / f"{number}.jsonl" for number in range(len(batches))]
-        for path, rows in zip(paths, batches, strict=True):
-            fo.save_records(path, [{k: v for k, v in row.items() if k in (*IDS, "mask", STUDENT, TEACHER)} for row in rows])
-        return fo.check(paths)
-
-    return checked
-
-
-IDS = ("task", "trajectory", "turn")
+def check(*batches):
+    tables = [pa.Table.from_pylist([{name: row.get(name) for name in FIELDS} for row in rows]) for rows in batches]
+    return fo.check(tables)
 
 
 def faults(checked):
@@ -46,21 +42,23 @@ def test_no_right_file_is_stopped():
         assert not faults(fo.check(path, trials)), path
 
 
-@pytest.mark.parametrize("name", ["game/a001-rollouts", "free-text/gpt2-greedy-bf16", "free-text/untrained-student", "made/flan-t5"])
+@pytest.mark.parametrize(
+    "name", ["game/a001-rollouts", "free-text/gpt2-greedy-bf16", "free-text/untrained-student", "made/flan-t5"]
+)
 @pytest.mark.parametrize("drift", [0, 0.3])
-def test_a_stuck_agent_is_not_stopped(check, name, drift):
+def test_a_stuck_agent_is_not_stopped(name, drift):
     rows = load(RIGHT / f"{name}.jsonl.gz")
     for row in random.Random(0).sample(rows, 3):
         assert not faults(check(rows + stuck(row, drift)))
 
 
-def test_a_repeated_response_that_looks_shifted_is_no_fresh_evidence(check):
+def test_a_repeated_response_that_looks_shifted_is_no_fresh_evidence():
     for row in FAULTS["teacher one token late"].plant(SCIENCEWORLD[:20]):
         assert not faults(check(stuck(row, 0)))
 
 
 @pytest.mark.parametrize("teacher", [0.0, -0.004, -0.3])
-def test_a_very_confident_response_is_not_stopped(check, teacher):
+def test_a_very_confident_response_is_not_stopped(teacher):
     sure = SCIENCEWORLD[0] | {"trajectory": 9, "mask": None, STUDENT: [0.0] * 40, TEACHER: [teacher] * 40}
     for rows in [sure], [*SCIENCEWORLD, sure], SCIENCEWORLD + stuck(sure, 0):
         assert not faults(check(rows))
@@ -74,16 +72,16 @@ def test_the_check_says_when_it_cannot_tell(name):
 
 @pytest.mark.parametrize("rows", [SCIENCEWORLD, TEXT], ids=["scienceworld", "text"])
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_is_named_and_is_found_in_a_part(check, name, rows):
+def test_a_fault_is_named_and_is_found_in_a_part(name, rows):
     plant, kind, words = FAULTS[name]
     (found,) = faults(check(plant(rows)))
     assert re.match(f"{kind} .*{words}", found)
     assert faults(check(in_a_third(plant, rows)))
     third = len(rows) // 3
-    assert "1.jsonl" in faults(check(rows[third:], plant(rows[:third])))[0]
+    assert "rollouts[1]" in faults(check(rows[third:], plant(rows[:third])))[0]
 
 
-def test_one_shifted_task_is_blamed_alone(check):
+def test_one_shifted_task_is_blamed_alone():
     for task in {row["task"] for row in SCIENCEWORLD}:
         own = [row for row in SCIENCEWORLD if row["task"] == task]
         rows = [row for row in SCIENCEWORLD if row["task"] != task] + each(TEACHER, lambda v: late(v, 1))(own)
@@ -91,7 +89,31 @@ def test_one_shifted_task_is_blamed_alone(check):
 
 
 @pytest.mark.parametrize(("by", "start"), [(1, 3000), (-2, 300), (20, 1700)])
-def test_a_drift_is_found_anywhere_in_a_long_row(check, by, start):
+def test_a_drift_is_found_anywhere_in_a_long_row(by, start):
     (found,) = faults(check(each(TEACHER, lambda values: late(values, by, start))(LONG)))
     assert ("late" if by > 0 else "early") in found and ("one token" if by == 1 else f"{abs(by)} tokens") in found
     assert abs(int(re.search(r"active token (\d+)", found)[1]) - start) <= 64
+
+
+def test_one_kind_is_allowed_alone():
+    rows = FAULTS["teacher one token late"].plant(SCIENCEWORLD)
+    for allowed in True, "shifted_teacher", ["shifted_teacher"], {"zero_side", "shifted_teacher"}:
+        assert len(fo.read_rollouts(rows, allow_suspect=allowed)) == 275
+        checked = fo.check(rows, allow_suspect=allowed)
+        assert checked and checked.findings[0].allowed and "Allowed: shifted_teacher (275 responses)." in str(checked)
+    for allowed in False, [], ["zero_side"]:
+        with pytest.raises(ValueError, match=re.escape('allow_suspect=["shifted_teacher"]')):
+            fo.read_rollouts(rows, allow_suspect=allowed)
+    assert Options(allow_suspect={"zero_side", "mixed_ids"}).settings()["allow_suspect"] == ["zero_side", "mixed_ids"]
+    for make in lambda **options: fo.read_rollouts(rows, **options), Options:
+        with pytest.raises(ValueError, match=r"not a kind that can be allowed.*shifted_teacher"):
+            make(allow_suspect=["shifted"])
+
+
+def test_trials_read_alone_are_guarded():
+    trials = load(ROOT / "examples/data/trials.jsonl")
+    with pytest.raises(ValueError, match="given twice"):
+        fo.read_trials(trials * 2)
+    trials[0]["bridge"][0][STUDENT] = trials[0]["bridge"][0][TEACHER]
+    with pytest.raises(ValueError, match="sides are equal"):
+        fo.read_trials(trials)

@@ -11,7 +11,7 @@ use super::{Done, is_closed_pipe};
 use crate::base::text::{counted, push_json};
 use crate::check::{CheckOptions, allowance, suspect_faults};
 use crate::io::Destination;
-use crate::io::{self, GivenRules, Needs, Pool};
+use crate::io::{self, GivenRules, Needs, Pool, ReadOptions, Response, TrialRecord};
 use crate::{Decision, Result, TurnId, Wording};
 
 impl args::Guard {

@@ -34,7 +34,10 @@ impl Reader<'_> {
         }
 
         let (student, teacher) = (self.list(student_field)?, self.list(Field::TeacherTokenIds)?);
-        let mut holds_prompt = is_plain && student.as_ref().is_some_and(|ids| ids.len() > extent.width);
+        // One or two ids more are likelier to be tokens whose log-probs were dropped.
+        let shortest_prompt = if teacher.is_some() { 1 } else { 3 };
+        let mut holds_prompt =
+            is_plain && student.as_ref().is_some_and(|ids| ids.len() >= extent.width + shortest_prompt);
         if let (Some(student), Some(teacher)) = (&student, &teacher) {
             let (student, teacher) = (student.view(), teacher.view());
             let mask = fits(teacher.columns).then(|| packed.last_mask());

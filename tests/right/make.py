@@ -47,7 +47,9 @@ def picked(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def score(model: torch.nn.Module, prompt: list[int], response: list[int], dtype: torch.dtype = torch.float32) -> list[float]:
+def score(
+    model: torch.nn.Module, prompt: list[int], response: list[int], dtype: torch.dtype = torch.float32
+) -> list[float]:
     """The log-probs of a response, with the log-softmax taken in `dtype`."""
     logits = model(torch.tensor([prompt + response[:-1]]), logits_to_keep=len(response)).logits
     return picked(logits[0].to(dtype), torch.tensor(response)).tolist()
@@ -127,7 +129,9 @@ def distant() -> None:
     for name, (student, teacher) in (("t5-flan", models), ("flan-t5", models[::-1])):
         ids = student.generate(**prompts, do_sample=True, top_k=0, max_new_tokens=48)
         lengths = (ids[:, 1:] != 0).sum(1)
-        sides = [picked(model(**prompts, decoder_input_ids=ids[:, :-1]).logits, ids[:, 1:]) for model in (student, teacher)]
+        sides = [
+            picked(model(**prompts, decoder_input_ids=ids[:, :-1]).logits, ids[:, 1:]) for model in (student, teacher)
+        ]
         save(name, *([row[:length].tolist() for row, length in zip(side, lengths, strict=True)] for side in sides))
 
 

@@ -11,6 +11,8 @@ Row = dict[str, Any]
 Values = list[float]
 Plant = Callable[[list[Row]], list[Row]]
 STUDENT, TEACHER = "student_logp", "teacher_logp"
+FIELDS = ("task", "trajectory", "turn", "mask", STUDENT, TEACHER)
+"""Those that the tests of the sides read."""
 
 
 class Fault(NamedTuple):
@@ -71,7 +73,9 @@ def padded(rows: list[Row]) -> list[Row]:
     """Fills both sides out with zeros, and drops the mask."""
     width = max(384, *(len(row[STUDENT]) + 50 for row in rows))
     return [
-        row | {"mask": None, "token_ids": None} | {side: (row[side] + [0.0] * width)[:width] for side in (STUDENT, TEACHER)}
+        row
+        | {"mask": None, "token_ids": None}
+        | {side: (row[side] + [0.0] * width)[:width] for side in (STUDENT, TEACHER)}
         for row in rows
     ]
 
@@ -84,7 +88,9 @@ FAULTS = {
     "teacher six tokens early": Fault(each(TEACHER, lambda v: late(v, -6)), SHIFTED, "6 tokens early"),
     "a lag that varies by row": Fault(drawn(STUDENT, lambda v, draw: late(v, -draw.randint(2, 6))), SHIFTED, "varies"),
     "a drift from the middle": Fault(each(TEACHER, lambda v: late(v, -1, len(v) // 2)), SHIFTED, "early from"),
-    "a drift from anywhere": Fault(drawn(TEACHER, lambda v, draw: late(v, 1, draw.randrange(len(v)))), SHIFTED, "one token late"),
+    "a drift from anywhere": Fault(
+        drawn(TEACHER, lambda v, draw: late(v, 1, draw.randrange(len(v)))), SHIFTED, "one token late"
+    ),
     "chunks out of order": Fault(each(TEACHER, out_of_order), f"({SHIFTED}|{UNRELATED})", " from "),
     "another request's teacher": Fault(other_request, UNRELATED, "no shift mends"),
     "another vocabulary": Fault(
@@ -111,7 +117,7 @@ def stuck(row: Row, drift: float) -> list[Row]:
     draw = random.Random(0)
     return [
         row
-        | {"trajectory": "stuck", "turn": turn}
+        | {"trajectory": 99, "turn": turn}
         | {side: [value * draw.lognormvariate(0, drift) for value in row[side]] for side in (STUDENT, TEACHER) if drift}
         for turn in range(100)
     ]

@@ -15,11 +15,10 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
-from plant import FAULTS, STUDENT, TEACHER, Row, in_a_third, load, stuck
+from plant import FAULTS, FIELDS, STUDENT, TEACHER, Row, in_a_third, load, stuck
 
 HERE = Path(__file__).parent
 SCIENCEWORLD = HERE.parents[1] / "examples/data/rollouts.jsonl"
-FIELDS = ("task", "trajectory", "turn", "mask", STUDENT, TEACHER)
 # The rollouts that faults are planted in.
 HOSTS = {
     "ScienceWorld": [SCIENCEWORLD],
@@ -27,7 +26,9 @@ HOSTS = {
     "greedy text": sorted(HERE.glob("free-text/*greedy*")),
     "T5": sorted(HERE.glob("made/*t5*")),
     "characters": sorted(HERE.glob("made/*-step-[28]00.*")),
-    "formulas": [path for name in ("tool-calls", "react", "tables", "sums", "loops") for path in HERE.glob(f"made/*2-{name}.*")],
+    "formulas": [
+        path for name in ("tool-calls", "react", "tables", "sums", "loops") for path in HERE.glob(f"made/*2-{name}.*")
+    ],
 }
 
 

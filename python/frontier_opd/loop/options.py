@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from .._inputs import Allowed
+from .._native import allowed_kinds
 from .plain import Row
 from .protocols import refuse_async
 
@@ -55,8 +57,8 @@ class Options:
     """The threads that reset and step environments. With 1, that is the caller's own."""
     on_invalid: Literal["raise", "skip"] = "raise"
     """Whether a response with an invalid log-prob is an error, or is kept without a score."""
-    allow_suspect: bool = False
-    """Go on in spite of an evidently shifted teacher, an all-zero side or token ids that differ."""
+    allow_suspect: Allowed = False
+    """Go on in spite of the faults that the guard stops on: all of them if True, or the kinds that are named."""
 
     def __post_init__(self) -> None:
         """Refuse a setting that is out of range."""
@@ -70,6 +72,7 @@ class Options:
             raise ValueError("min_score must be a number, not NaN")
         if self.on_invalid not in ("raise", "skip"):
             raise ValueError(f'on_invalid must be "raise" or "skip", not {self.on_invalid!r}')
+        allowed_kinds(self.allow_suspect)
         if self.selector is not None and not callable(self.selector):
             raise TypeError(f"selector must be a function or RandomSelector(seed), not {self.selector!r}")
         refuse_async(self.selector, "the selector")
@@ -83,7 +86,7 @@ class Options:
             "margin": float(self.margin),
             "selector": None if self.selector is None else _name(self.selector),
             "on_invalid": self.on_invalid,
-            "allow_suspect": self.allow_suspect,
+            "allow_suspect": allowed_kinds(self.allow_suspect) or bool(self.allow_suspect),
         }
 
 
