@@ -217,7 +217,8 @@ impl Measures {
 
     /// The lag and the figures that show it, if one lag is the likely cause.
     fn one_lag(&self, place: &str) -> Option<String> {
-        let lag = self.lag.filter(|lag| lag.likeness >= 0.3 && lag.margin >= 0.2)?;
+        let lag =
+            self.lag.filter(|lag| self.errors(lag.likeness) >= 4.0 && lag.margin >= (0.4 * lag.likeness).min(0.2))?;
         let (late, entry) = lateness(lag.by);
         let figures = format!("{:.2}, and teacher[i] by {:.2}", lag.likeness, self.correlation);
         Some(format!("the teacher is {late}{place}; {entry} correlates with student[i] by {figures}"))
@@ -226,8 +227,10 @@ impl Measures {
     fn cause(&self, part: &Part, survey: &Survey) -> (Kind, String) {
         let (place, correlation) = (self.place(part), self.correlation);
         // A drift that starts at another place in each response is clearest at their ends.
-        let at_the_end = || survey.judge(SLICES - 2..SLICES).one_lag(&place);
-        if let Some(particulars) = self.one_lag(&place).or_else(at_the_end) {
+        let is_slight = |ends: &Measures| ends.lag.is_some_and(|lag| lag.by.abs() <= 2);
+        let at_the_end = || Some(survey.judge(SLICES - 2..SLICES)).filter(is_slight)?.one_lag(&place);
+        let is_clear = self.lag.is_some_and(|lag| lag.likeness >= 0.3);
+        if let Some(particulars) = self.one_lag(&place).filter(|_| is_clear).or_else(at_the_end) {
             return (Kind::ShiftedTeacher, particulars);
         }
         const ENOUGH_ROWS: usize = 32;
