@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 RIGHT = ROOT / "tests/right"
 sys.path.insert(0, str(RIGHT))
 
-from plant import FAULTS, FIELDS, STUDENT, TEACHER, each, in_a_third, late, load, stuck  # noqa: E402
+from plant import FAULTS, FIELDS, STUDENT, TEACHER, each, in_a_third, late, load, rounded, stuck  # noqa: E402
 
 SCIENCEWORLD = load(ROOT / "examples/data/rollouts.jsonl")
 TEXT = load(RIGHT / "free-text/smollm2-sampled.jsonl.gz")
@@ -50,6 +50,12 @@ def test_a_stuck_agent_is_not_stopped(name, drift):
     rows = load(RIGHT / f"{name}.jsonl.gz")
     for row in random.Random(0).sample(rows, 3):
         assert not faults(check(rows + stuck(row, drift)))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "smollm2"])
+def test_a_teacher_that_knows_the_answer_may_be_exactly_sure(family):
+    rows = load(RIGHT / f"made/{family}-teacher-sees-the-answer-f32.jsonl.gz")
+    assert not faults(check(each(TEACHER, rounded)(rows)))
 
 
 def test_a_repeated_response_that_looks_shifted_is_no_fresh_evidence():

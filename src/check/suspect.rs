@@ -49,7 +49,8 @@ impl<'a> Batch<'a> {
             let all_zeros = zeros::whole_responses(members, &everyone, findings);
             zeros::padding(members, findings);
             let parts = Parts::new(members);
-            parts.search(&zeros::filled, all_zeros.clone(), findings);
+            let whole = Part::new(members.iter().map(Member::evidence), false);
+            parts.search(&|part| zeros::filled(part, &whole), all_zeros.clone(), findings);
             parts.search(&|part| alignment::fault(part, *author), all_zeros, findings);
         }
         trials::repeats(self.trials, findings);

@@ -82,9 +82,19 @@ impl Tally {
     }
 }
 
-/// Finds a side that is exactly 0 without regard to how hard the other side finds the token.
-pub(super) fn filled(part: &Part) -> Option<(Kind, String)> {
-    SIDES.into_iter().find_map(|side| Some((Kind::FilledZeros, filled_side(part, side)?)))
+/// Whether a side is often nearly sure, though not exactly 0, of tokens that are hard for the other.
+/// It then really knows more, as a teacher does that was shown the answer, and its zeros may be right.
+fn knows_more(part: &Part, side: Side) -> bool {
+    let hard = part.rows.iter().copied().flatten().filter(|token| token.of(other(side)) >= HARD);
+    let values = hard.map(|token| token.of(side)).filter(|&value| value > 0);
+    values.clone().filter(|&value| value <= SURE).count() * 4 > values.count()
+}
+
+/// Finds a side that is exactly 0, in a part of `whole`, without regard to how hard the other side finds the token.
+pub(super) fn filled(part: &Part, whole: &Part) -> Option<(Kind, String)> {
+    let is_excused = |side| knows_more(part, side) || knows_more(whole, side);
+    let particulars = SIDES.into_iter().find_map(|side| filled_side(part, side).filter(|_| !is_excused(side)))?;
+    Some((Kind::FilledZeros, particulars))
 }
 
 fn filled_side(part: &Part, side: Side) -> Option<String> {
@@ -93,7 +103,7 @@ fn filled_side(part: &Part, side: Side) -> Option<String> {
         return None;
     }
     // By whether the other side finds the token hard. Each of that side's shapes counts once in a quarter.
-    let ([mut hard, mut easy], mut nearly_sure) = ([[Tally::default(); QUARTERS]; 2], 0);
+    let [mut hard, mut easy] = [[Tally::default(); QUARTERS]; 2];
     let mut seen = [[false; 1 << WINDOW]; QUARTERS];
     for row in &part.rows {
         // A format's first and last tokens may be forced, or drilled into one model alone.
@@ -106,14 +116,9 @@ fn filled_side(part: &Part, side: Side) -> Option<String> {
             let tally = if is_hard { &mut hard[quarter] } else { &mut easy[quarter] };
             tally.tokens += 1;
             tally.zeros += u32::from(value == 0);
-            nearly_sure += u32::from(is_hard && (1..=SURE).contains(&value));
         }
     }
-    // A model that really knows more than the other is also often nearly sure.
     let all_hard = Tally::total(&hard);
-    if nearly_sure * 4 > all_hard.tokens - all_hard.zeros {
-        return None;
-    }
     // Rounding and top-p give far more zeros on easy tokens than on hard ones.
     let is_filled = |hard: Tally, easy: Tally, least: f32| {
         hard.zeros >= 20 && hard.share() >= least && hard.share() >= 0.45 * easy.share()

@@ -41,6 +41,11 @@ def late(values: Values, by: int, start: int = 0) -> Values:
     return head + tail[cut:] + tail[:cut]
 
 
+def rounded(values: Values) -> Values:
+    """The values as coarse as a log-softmax in bf16 leaves them. This is no fault."""
+    return [round(value * 16) / 16 for value in values]
+
+
 def drawn(side: str, change: Callable[[Values, random.Random], Values]) -> Plant:
     """As `each`, with seeded random numbers."""
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
-from plant import FAULTS, FIELDS, STUDENT, TEACHER, Row, in_a_third, load, stuck
+from plant import FAULTS, FIELDS, STUDENT, TEACHER, Row, each, in_a_third, load, rounded, stuck
 
 HERE = Path(__file__).parent
 SCIENCEWORLD = HERE.parents[1] / "examples/data/rollouts.jsonl"
@@ -46,6 +46,7 @@ def variants(rows: list[Row], draw: random.Random) -> Iterator[tuple[str, list[R
         ordered = sorted(rows, key=lambda row: [str(row[field]) for field in ids])
         for _, part in groupby(ordered, key=lambda row: [row[field] for field in ids]):
             yield name, list(part)
+    yield "rounded to sixteenths, with many exact zeros", each(STUDENT, rounded)(each(TEACHER, rounded)(rows))
     short = [row for row in rows if len(row[STUDENT]) <= 400]
     for row in draw.sample(short, min(len(short), 3)):
         yield "with a response repeated 100 times", rows + stuck(row, 0)
