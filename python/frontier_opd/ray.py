@@ -15,7 +15,7 @@ from . import _native
 from ._arrays import OnInvalid
 from ._columns import count, floats
 from ._frontier import Candidate, limits
-from ._inputs import Allowed, PER_TOKEN, Reading, from_rows
+from ._inputs import PER_TOKEN, Allowed, Reading, from_rows
 from ._scores import Status
 
 if TYPE_CHECKING:

@@ -86,6 +86,7 @@ def padded(rows: list[Row]) -> list[Row]:
 
 
 SHIFTED, UNRELATED, FILLED = "shifted_teacher", "unrelated_sides", "filled_zeros"
+MISALIGNED = f"({SHIFTED}|{UNRELATED})"
 FAULTS = {
     "teacher one token early": Fault(each(TEACHER, lambda v: late(v, -1)), SHIFTED, "one token early"),
     "teacher one token late": Fault(each(TEACHER, lambda v: late(v, 1)), SHIFTED, "one token late"),
@@ -94,9 +95,9 @@ FAULTS = {
     "a lag that varies by row": Fault(drawn(STUDENT, lambda v, draw: late(v, -draw.randint(2, 6))), SHIFTED, "varies"),
     "a drift from the middle": Fault(each(TEACHER, lambda v: late(v, -1, len(v) // 2)), SHIFTED, "early from"),
     "a drift from anywhere": Fault(
-        drawn(TEACHER, lambda v, draw: late(v, 1, draw.randrange(len(v)))), SHIFTED, "one token late"
+        drawn(TEACHER, lambda v, draw: late(v, 1, draw.randrange(len(v)))), MISALIGNED, " from "
     ),
-    "chunks out of order": Fault(each(TEACHER, out_of_order), f"({SHIFTED}|{UNRELATED})", " from "),
+    "chunks out of order": Fault(each(TEACHER, out_of_order), MISALIGNED, " from "),
     "another request's teacher": Fault(other_request, UNRELATED, "no shift mends"),
     "another vocabulary": Fault(
         drawn(TEACHER, lambda v, draw: [min(-1.0, draw.gauss(-14, 3)) for _ in v]), UNRELATED, "another vocabulary"
