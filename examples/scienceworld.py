@@ -18,7 +18,6 @@ if Path(sys.path[0]).resolve() == Path(__file__).resolve().parent:
 import argparse
 import re
 import shutil
-import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -140,8 +139,8 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     return parser, parser.parse_args()
 
 
-def main() -> int:
-    """Run the loop and the report, and return the exit status."""
+def main() -> None:
+    """Run the loop and the report."""
     parser, arguments = parse_arguments()
     output: Path = arguments.output
     if shutil.which("java") is None:
@@ -173,12 +172,10 @@ def main() -> int:
         gain = "" if decision["gain"] is None else f"{decision['gain']:+.3f}"
         start = f"{trial['task']:<14}{trial['trajectory']:>10}{trial['turn']:>6}"
         print(f"{start}  {bridge:<30}{gain:>7}  {decision['verdict']}")
-    print(f"\n{result.summary()}", flush=True)
-    report = ["report", f"--budget={options.budget}", "-o", "report.html", "rollouts.jsonl", "trials.jsonl"]
-    status = subprocess.run([sys.executable, "-m", "frontier_opd", *report], cwd=output, check=False).returncode
+    print(f"\n{result.summary()}")
+    fo.report(result, output=output / "report.html")
     print(f"In {output}: {', '.join(sorted(path.name for path in output.iterdir()))}")
-    return status
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
