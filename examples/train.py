@@ -124,6 +124,7 @@ def main() -> None:
     with tqdm(total=arguments.turns, unit="turn") as bar, (output / "metrics.jsonl").open("w") as log:
 
         def on_step(step: int, result: LoopResult) -> None:
+            result.save(output / f"step-{step:03}")
             metrics = result.metrics()
             print(json.dumps({"step": step, **metrics}), file=log, flush=True)
             bar.update(min(metrics["spent/total"], bar.total - bar.n))
@@ -135,7 +136,8 @@ def main() -> None:
             )
     (output / "curve.json").write_text(json.dumps(curve, indent=1))
     draw(curve, output / "curve.png")
-    print(f"In {output}: curve.png, curve.json, and each step's metrics.jsonl")
+    print(f"In {output}: curve.png, curve.json, and each step's metrics.jsonl and folder")
+    print(f"To look into the run: frontier-opd report {output}/step-*/ --text -o run.html")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 from support import ROOT
 
+from frontier_opd.loop import LoopResult
+
 torch = pytest.importorskip("torch")
 
 
@@ -35,6 +37,7 @@ def test_the_student_learns_to_get_further(examples, tmp_path, monkeypatch, caps
     assert last["reward"] > first["reward"] + 0.1
     assert sum(step["pool/bridge"] for step in lines(tmp_path / "metrics.jsonl")) > 0
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+    assert LoopResult.load(tmp_path / "step-000").pool
     with pytest.raises(SystemExit):
         examples.train.main()
     assert "is in use" in capsys.readouterr().err

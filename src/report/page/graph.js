@@ -59,7 +59,7 @@ function graph(drawing, chosen, limit) {
   const { turns, nodes } = placeStates(records(drawing.states), lines);
   const names = shortNames(lines.map(({ name }) => name), 14);
   const left = Math.max(40, 8 * Math.max(...names.map((name) => name.length)));
-  const pitch = Math.max(44, Math.min(90, 780 / turns.length));
+  const pitch = Math.max(34, Math.min(90, 780 / turns.length));
   const [x, y] = [(column) => left + 60 + column * pitch, (lane) => 46 + lane * 54];
   nodes.forEach((node) => Object.assign(node, { x: x(node.column), y: y(node.lane) }));
   const trajectories = lines.map(({ name, visits }, lane) => {
