@@ -27,7 +27,8 @@ impl Lookalike {
             return Some(Self::Mask);
         }
         let is_length = ends_with(singular, b"len") || ends_with(singular, b"length");
-        if !(is_length || ends_with(singular, b"num_token") || ends_with(singular, b"token_count")) {
+        let is_count = ends_with(name.as_bytes(), b"tokens") && counts_tokens(name);
+        if !(is_length || is_count || ends_with(singular, b"num_token") || ends_with(singular, b"token_count")) {
             return None;
         }
         let name = name.to_ascii_lowercase();
@@ -35,6 +36,16 @@ impl Lookalike {
         let is_of_response = !name.contains('.') || name.contains("response") || name.contains("completion");
         (is_of_response && !OTHER_MEASURES.iter().any(|word| name.contains(word))).then_some(Self::Length)
     }
+}
+
+/// Whether a name that ends in `tokens` counts all the response's, as `n_tokens` and `completion_tokens` do.
+/// `reasoning_tokens` is only a part of them, and plain `tokens` is what `score` writes.
+fn counts_tokens(name: &str) -> bool {
+    const NUMBER: [&str; 3] = ["num", "n", ""];
+    const WHOLE: [&str; 8] = ["response", "completion", "output", "generated", "gen", "new", "valid", ""];
+    let words = name.to_ascii_lowercase().replace('_', "");
+    let Some(words) = words.strip_suffix("tokens").filter(|words| !words.is_empty()) else { return false };
+    NUMBER.iter().filter_map(|number| words.strip_prefix(number)).any(|w| WHOLE.contains(&w))
 }
 
 #[inline(always)]

@@ -83,6 +83,8 @@ impl<'a> Reader<'a> {
             others.retain(|(_, value)| match value {
                 // Too large for its type of float to hold exactly.
                 Ok(Value::Float(length)) => length.fract() == 0.0 && excludes_active(*length as usize, active),
+                // A name such as `response_tokens` may hold the one token's id.
+                Ok(Value::Nested(_)) if width == 1 => false,
                 Ok(value) => as_length(value).is_some_and(|length| excludes_active(length, active)),
                 // An array that fits no row, such as `cu_seqlens` beside one long row of many responses.
                 Err(_) => !has_mask,

@@ -25,6 +25,8 @@ fn lengths_cut_the_lists() {
         // These describe no padding that is active.
         ("", json!({"response_length": 4, "prompt_len": 1, "episode_length": 3, "info": {"snake_length": 1}}), 4),
         ("", json!({"response_length": 2, "mask": [0, 0, 1, 1]}), 2),
+        ("", json!({"tokens": 2, "reasoning_tokens": 1, "num_prompt_tokens": 1, "output_tokens": [7, 8, 9, 9]}), 4),
+        ("", json!({"student_logp": [-1], "teacher_logp": [-3], "response_tokens": [0]}), 1),
         ("", json!({"response_length": 3, "mask": [1, 0, 1, 1]}), 3),
     ] {
         through_every_door(&format!("score {options}"), &lines(&[padded(fields)]), "", |ran| {
@@ -38,6 +40,9 @@ fn padding_is_never_scored_in_silence() {
     for (fields, words) in [
         (json!({"response_length": 2}), &["no lengths, but there is response_length", "lengths=response_length"][..]),
         (json!({"num_tokens": 2, "mask": [1, 1, 1, 1]}), &["--field lengths=num_tokens"]),
+        (json!({"n_tokens": 2}), &["--field lengths=n_tokens"]),
+        (json!({"completion_tokens": 2}), &["--field lengths=completion_tokens"]),
+        (json!({"numResponseTokens": 2}), &["--field lengths=numResponseTokens"]),
         (json!({"meta": {"completion_len": 2}}), &["--field lengths=meta.completion_len"]),
         (json!({"lengths": 5}), &["lengths is 5, but the lists have 4 tokens"]),
         (json!({"lengths": -1}), &["lengths must be an integer, 0 or more"]),

@@ -59,7 +59,8 @@ impl<'a> Object<'a> {
                 Some((_, held)) if held < choice => continue,
                 _ => cursor.at = start,
             }
-            if first == Some(b'n') || !self.lists.read(field, path, cursor)? {
+            // Null and NaN, which is pandas' null, are no lists.
+            if matches!(first, Some(b'n' | b'N')) || !self.lists.read(field, path, cursor)? {
                 cursor.skip()?;
             }
             self.found[field as usize] = Some((&cursor.text[start..cursor.at], choice));

@@ -13,7 +13,7 @@ use arrow_array::RecordBatch;
 use bytes::Bytes;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
-use parquet::basic::Type;
+use parquet::basic::{Compression, Type};
 use parquet::file::reader::{ChunkReader, Length};
 
 use super::arrow::{BLOCK_ROWS, columns, guarded};
@@ -21,8 +21,8 @@ use super::column::{Column, Kind};
 use super::row::{self, Paths};
 use super::storage::{Storage, StorageReader, damaged};
 use super::{Block, Blocks};
-use crate::Result;
 use crate::records::{Field, Role, Rules};
+use crate::{Place, Result};
 
 impl Length for Storage {
     fn len(&self) -> u64 {
@@ -60,6 +60,10 @@ pub(super) fn blocks<'a>(
     let metadata =
         guarded(|| ArrowReaderMetadata::load(&storage, Default::default())).map_err(|error| damaged(&name, error))?;
     let (needed, groups) = (needed_columns(&metadata, rules), metadata.metadata().num_row_groups());
+    if uses_unread_compression(&metadata, &needed) {
+        let fault = Place::whole(&name).fault("Parquet's Brotli and LZO compression are not read");
+        return Err(fault.advise("Write the file with snappy, zstd, gzip or lz4", []).into());
+    }
     let file = Arc::new(File { name, storage, metadata, needed });
     let mut next_row = 0usize;
     Ok(Box::new((0..groups).flat_map(move |group| -> Blocks<'a> {
@@ -97,6 +101,14 @@ fn needed_columns(metadata: &ArrowReaderMetadata, rules: &Rules) -> Vec<usize> {
     let found = fields.filter_map(|&field| paths.fields[field as usize].as_ref());
     let roots: Vec<_> = found.chain(paths.lookalikes.iter().map(|(.., path)| path)).map(|path| path[0]).collect();
     all.filter(|root| roots.contains(root)).collect()
+}
+
+fn uses_unread_compression(metadata: &ArrowReaderMetadata, needed: &[usize]) -> bool {
+    let mut chunks = metadata.metadata().row_groups().iter().flat_map(|group| group.columns().iter().enumerate());
+    chunks.any(|(leaf, chunk)| {
+        matches!(chunk.compression(), Compression::BROTLI(_) | Compression::LZO)
+            && needed.contains(&metadata.parquet_schema().get_column_root_idx(leaf))
+    })
 }
 
 /// Whether the file's statistics show that this column has no null. One of floats could still have NaN.
