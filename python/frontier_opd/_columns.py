@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -52,6 +52,19 @@ def one_each(name: str, values: Column, responses: int) -> list[Any]:
     if len(values) != responses:
         raise ValueError(f"{name} has {len(values)} values for {responses} responses")
     return values
+
+
+def field_of(record: Mapping[str, Any], name: str) -> Any:
+    """A record's field, or None. Dots in the name lead into nested fields and lists."""
+    if name in record or "." not in name:
+        return record.get(name)
+    value: Any = record
+    try:
+        for part in name.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else value[int(part)]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return value
 
 
 def refuse_rounded(name: str, values: ArrayLike) -> None:

@@ -9,6 +9,7 @@ import io
 import os
 import sys
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from . import _json
 from ._arrays import from_list, is_array, is_list, to_numpy
-from ._columns import LABELS, one_each, refuse_rounded
+from ._columns import LABELS, field_of, one_each, refuse_rounded
 from ._native import Array, Input
 from ._ragged import is_ragged, rows_of
 
@@ -31,6 +32,7 @@ Role: TypeAlias = Literal["rollouts", "trials"]
 
 _SIDES = ("student_logp", "teacher_logp")
 PER_TOKEN = (*_SIDES, "mask", "token_ids", "student_token_ids", "teacher_token_ids")
+_INTEGERS = (*LABELS, "lengths", "offsets")
 BULKY = "student_prompt_ids"
 """No rule reads this field, and it grows with the square of a trajectory's length."""
 
@@ -119,12 +121,33 @@ def _file_or_table(data: Any, name: str, role: Role, reading: Reading) -> Input 
         batches = (batch for table in tables for batch in table.to_batches())
         data = sys.modules["pyarrow"].RecordBatchReader.from_batches(data.data.schema, batches)
     if _is_a(data, "pandas", "DataFrame"):
-        try:
-            return Input.arrow(name, data.__arrow_c_stream__())
-        except (AttributeError, ImportError, TypeError, ValueError, OverflowError, NotImplementedError):
-            # The stream needs pandas 2.2 and pyarrow, and a DataFrame can hold what Arrow cannot, such as tensors.
-            return from_rows(table_rows(data, reading.sources(*LABELS)), name, role, reading)
+        # The stream needs pandas 2.2 and pyarrow, and a DataFrame can hold what Arrow cannot, such as tensors.
+        with suppress(AttributeError, ImportError, TypeError, ValueError, OverflowError, NotImplementedError):
+            if not any(_holds_masked_arrays(data[source]) for source in reading.sources(*PER_TOKEN) if source in data):
+                return Input.arrow(name, data.__arrow_c_stream__())
+        return from_rows(table_rows(data, reading.sources(*LABELS)), name, role, reading)
+    if _is_a(data, "polars", "DataFrame"):
+        kinds = {column: _standard_type(kind) for column, kind in data.schema.items()}
+        data = data.cast({column: kind for column, kind in kinds.items() if kind != data[column].dtype})
     return Input.arrow(name, data.__arrow_c_stream__()) if hasattr(data, "__arrow_c_stream__") else None
+
+
+def _holds_masked_arrays(series: Any) -> bool:
+    """pyarrow would drop their masks."""
+    return series.dtype == object and any(isinstance(cell, np.ma.MaskedArray) for cell in series)
+
+
+def _standard_type(kind: Any) -> Any:
+    """polars exports its nulls and its 128-bit integers in forms that Arrow's C interface does not have."""
+    polars = sys.modules["polars"]
+    if isinstance(kind, polars.List):
+        return polars.List(_standard_type(kind.inner))
+    if isinstance(kind, polars.Array):
+        return polars.Array(_standard_type(kind.inner), kind.size)
+    if isinstance(kind, polars.Struct):
+        return polars.Struct({inner.name: _standard_type(inner.dtype) for inner in kind.fields})
+    wide = polars.Decimal(38, 0)
+    return {"Null": polars.Float64, "Int128": wide, "UInt128": wide}.get(str(kind), kind)
 
 
 def from_rows(rows: list[Any], name: str, role: Role, reading: Reading) -> Input:
@@ -138,7 +161,7 @@ def from_rows(rows: list[Any], name: str, role: Role, reading: Reading) -> Input
 
 
 def _lines(rows: Iterable[Any], name: str, reading: Reading) -> bytes:
-    lines = _json.lines(rows, f"{name}, row", reading.sources(*LABELS), whole=reading.keep_records)
+    lines = _json.lines(rows, f"{name}, row", reading.sources(*_INTEGERS), whole=reading.keep_records)
     return "".join(lines).encode()
 
 
@@ -182,9 +205,9 @@ def _number_rows(rows: list[Any], source: str, kinds: str) -> list[NDArray[Any]]
 
 def _from_columns(columns: Mapping[str, Any], name: str, role: Role, reading: Reading) -> Input:
     """A dict of columns: arrays laid out as in an npz file, or else one value a row."""
-    for source in reading.sources(*LABELS):
-        if is_array(columns.get(source)):
-            refuse_rounded(source, columns[source])
+    for source in reading.sources(*_INTEGERS):
+        if is_array(values := field_of(columns, source)):
+            refuse_rounded(source, values)
     sides = reading.sources(*_SIDES)
     if role == "rollouts":
         if all(side in columns and not is_ragged(columns[side]) for side in sides):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from ._arrays import is_array, is_list, to_numpy
-from ._columns import LABELS, refuse_rounded
+from ._columns import LABELS, field_of, refuse_rounded
 
 _LARGEST_UNREAD_ARRAY = 1 << 16
 
@@ -28,8 +28,8 @@ def lines(records: Iterable[Any], place: str, labels: Collection[str] = LABELS, 
             raise TypeError(f"{place} {number} must be a dict, not {type(record).__name__}")
         try:
             for name in labels:
-                if hasattr(record.get(name), "dtype"):
-                    refuse_rounded(name, record[name])
+                if hasattr(value := field_of(record, name), "dtype"):
+                    refuse_rounded(name, value)
             yield encode(record) + "\n"
         except TypeError as error:
             raise TypeError(f"{place} {number}: {error}") from None

@@ -157,3 +157,21 @@ def test_judge_gives_the_commands_rows(tmp_path):
         assert rows == list(map(json.loads, subprocess.check_output(arguments).splitlines()))
     with pytest.raises(ValueError, match="shifted"):
         judge(SHIFTED, [], on_invalid="raise", allow_suspect=False, **rules)
+
+
+def test_nested_ids_and_lengths_that_a_narrow_float_may_have_rounded_are_refused():
+    torch = pytest.importorskip("torch")
+    sides, tasks = {"student_logp": -np.ones((1, 300)), "teacher_logp": -np.ones((1, 300))}, np.float32([2**24 + 1])
+    row = {name: side[0] for name, side in sides.items()}
+    for given in (sides | {"eid": {"task": tasks}}, [row | {"eid": {"task": tasks[0]}}]):
+        with pytest.raises(ValueError, match=r"eid\.task is float32"):
+            fo.read_rollouts(given, needs="scores", fields={"task": "eid.task"})
+    lengths = torch.tensor([257], dtype=torch.bfloat16)
+    for given in (sides | {"lengths": lengths}, [row | {"lengths": lengths[0]}]):
+        with pytest.raises(ValueError, match="lengths is bfloat16"):
+            fo.read_rollouts(given, needs="scores")
+
+
+def test_the_id_of_a_lone_token_is_not_taken_for_a_length():
+    row = {"student_logp": [-1.0], "teacher_logp": [-3.0], "response_tokens": [0]}
+    assert fo.read_rollouts([row], needs="scores").scores.disagreement.tolist() == [2.0]

@@ -130,3 +130,38 @@ def test_ids_that_a_narrow_float_may_have_rounded_are_refused(make, tmp_path):
         fo.save_records(tmp_path / "x.jsonl", given)
     with pytest.raises(ValueError, match="row 0: task must be"):
         fo.read_rollouts(given, needs="ids")
+
+
+def test_polars_columns_of_nothing_but_nulls_and_of_wide_integers(tmp_path):
+    sides = {"student_logp": [-1.0], "teacher_logp": [-3.0], "mask": None}
+    ids = {"task": 2**63 + 1, "trajectory": 0, "turn": 0}
+    rollouts = pl.DataFrame([sides | ids | {"info": {"won": None}}], schema_overrides={"task": pl.Int128})
+    read = fo.read_rollouts(rollouts, needs="ids", keep_records=True)
+    assert (read.scores.disagreement.tolist(), read.records) == ([2.0], rollouts.to_dicts())
+
+    flags = {"replay_succeeded": True, "nonterminal_handoff": False, "continuation_complete": False}
+    trials = pl.DataFrame([ids | {"task": "boil"} | flags | {"bridge": [sides], "continuation": []}])
+    trials.write_parquet(tmp_path / "trials.parquet")
+    trials.write_ipc(tmp_path / "trials.arrow")
+    for door in (trials, tmp_path / "trials.parquet", tmp_path / "trials.arrow"):
+        (trial,) = fo.read_trials(door)
+        assert (trial.bridge, trial.continuation) == ([-2.0], [])
+
+
+def test_a_dataframes_masked_arrays_are_refused():
+    given = pd.DataFrame({"student_logp": [np.ma.array([-1.0, -7.0], mask=[0, 1])], "teacher_logp": [[-3.0, -1.0]]})
+    with pytest.raises(TypeError, match="masked array"):
+        fo.read_rollouts(given, needs="scores")
+
+
+def test_a_missing_mask_that_pandas_has_made_nan():
+    sides = {"student_logp": [-1.0, -1.0], "teacher_logp": [-3.0, -3.0]}
+    rows = pd.DataFrame([sides | {"mask": [1, 0]}, sides]).to_dict("records")
+    for keep_records in (False, True):
+        assert fo.read_rollouts(rows, needs="scores", keep_records=keep_records).scores.tokens.tolist() == [1, 2]
+
+
+def test_brotli_is_named_and_not_called_damage(tmp_path):
+    pq.write_table(table(ROLLOUTS[:2]), tmp_path / "x.parquet", compression="brotli")
+    with pytest.raises(ValueError, match="Brotli and LZO compression are not read"):
+        fo.read_rollouts(tmp_path / "x.parquet")

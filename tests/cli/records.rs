@@ -26,7 +26,6 @@ fn lengths_cut_the_lists() {
         ("", json!({"response_length": 4, "prompt_len": 1, "episode_length": 3, "info": {"snake_length": 1}}), 4),
         ("", json!({"response_length": 2, "mask": [0, 0, 1, 1]}), 2),
         ("", json!({"tokens": 2, "reasoning_tokens": 1, "num_prompt_tokens": 1, "output_tokens": [7, 8, 9, 9]}), 4),
-        ("", json!({"student_logp": [-1], "teacher_logp": [-3], "response_tokens": [0]}), 1),
         ("", json!({"response_length": 3, "mask": [1, 0, 1, 1]}), 3),
     ] {
         through_every_door(&format!("score {options}"), &lines(&[padded(fields)]), "", |ran| {

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from .. import Status, read_rollouts
+from .._columns import field_of
 
 CLIP = 0.2
 """The probability ratio is clipped to 1 - CLIP and 1 + CLIP."""
@@ -40,7 +41,7 @@ def collate(
     # The readers know what a valid row is, and refuse a mask under a name that they were not told.
     read = read_rollouts(rows, needs="scores", fields=fields, on_invalid="skip").scores
     tokens, student, teacher, masks = (
-        [_field(row, fields.get(name, name)) for row in rows]
+        [field_of(row, fields.get(name, name)) for row in rows]
         for name in ("token_ids", "student_logp", "teacher_logp", "mask")
     )
     for number, response in enumerate(tokens):
@@ -102,15 +103,6 @@ def opd_loss(
     # Clipping stops a token's reward once its probability has moved far enough the way that the teacher wants.
     weight = torch.where(advantage >= 0, ratio.clamp(max=1 + CLIP), ratio.clamp(1 - CLIP, DUAL_CLIP))
     return -(advantage * weight).sum() / active.sum().clamp(min=1)
-
-
-def _field(row: Any, name: str) -> Any:
-    """Dots in a name lead into nested fields and lists."""
-    if name in row:
-        return row[name]
-    for part in name.split("."):
-        row = row.get(part) if isinstance(row, Mapping) else None if row is None else row[int(part)]
-    return row
 
 
 def _student_prompt(row: Mapping[str, Any], number: int) -> Any:
