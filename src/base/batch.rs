@@ -204,7 +204,7 @@ impl HostBatch<'_> {
         if matches!(self.layout, Layout::Rows) && self.responses() > 0 {
             return Ok(self.layout.locate(0, self.shape())?.len * self.responses());
         }
-        if let Some(tokens) = self.sound_offsets() {
+        if let Some(tokens) = self.sound_offsets().or_else(|| self.sound_lengths()) {
             return Ok(tokens);
         }
         (0..self.responses()).try_fold(0, |sum, response| Ok(sum + self.layout.locate(response, self.shape())?.len))
@@ -229,6 +229,24 @@ impl HostBatch<'_> {
             _ => false,
         }
         .then_some(values)
+    }
+
+    /// The same for lengths.
+    fn sound_lengths(&self) -> Option<usize> {
+        fn sound<T: bytemuck::Pod + Into<i64>>(bytes: &[u8], longest: i64) -> Option<usize> {
+            let lengths = bytemuck::try_cast_slice::<u8, T>(bytes).ok()?.iter().map(|&length| length.into());
+            let (signs, tokens) = lengths.fold((0, 0i64), |(signs, tokens), length: i64| {
+                (signs | length | longest.wrapping_sub(length), tokens.wrapping_add(length))
+            });
+            (signs >= 0).then_some(tokens as usize)
+        }
+        let Layout::Lengths(lengths) = &self.layout else { return None };
+        let (bytes, longest) = (lengths.bytes(0, 0, lengths.columns), self.student.columns.min(MAX_TOKENS) as i64);
+        match lengths.dtype {
+            DType::I64 | DType::U64 => sound::<i64>(bytes, longest),
+            DType::I32 | DType::U32 => sound::<i32>(bytes, longest),
+            _ => None,
+        }
     }
 
     /// Where a response lies, once `check_layout` has passed.

@@ -1,4 +1,4 @@
-//! Edges of the CPU path, which adds tiles of 16 or 32 steps of 64 tokens across the ends of responses.
+//! Edges of the CPU path, which adds tiles of 8 to 32 steps of 64 tokens across the ends of responses.
 //! At most 256 responses end in a tile, and the mask is read in stretches of 64 steps.
 
 use fastrand::Rng;
@@ -30,7 +30,8 @@ fn check(responses: &[Response], mask: Option<DType>) {
 
 #[test]
 fn responses_end_on_and_beside_the_edges_of_tiles() {
-    let responses = full(&mut Rng::with_seed(1), [1024, 0, 0, 1023, 1, 1025, 63, 64, 896, 2048, 0, 33, 2, 0]);
+    let responses =
+        full(&mut Rng::with_seed(1), [768, 0, 0, 767, 1, 769, 63, 64, 640, 1536, 512, 511, 513, 2048, 0, 33, 2, 0]);
     check(&responses, None);
     check(&responses, Some(Bool));
 }
@@ -80,7 +81,18 @@ fn rows_of_every_small_width_are_read_as_one() {
         let [student, teacher] = [0, 3000].map(|at| View::matrix(&values[at..at + len], rows, columns).unwrap());
         let batch = Batch::padded(student, teacher).unwrap();
         assert_parity(&Backend::cpus(), &batch, true, columns);
-        let batch = batch.with_mask(View::matrix(&mask[..len], rows, columns).unwrap()).unwrap();
-        assert_parity(&Backend::cpus(), &batch, true, (columns, "masked"));
+        let masked = batch.with_mask(View::matrix(&mask[..len], rows, columns).unwrap()).unwrap();
+        assert_parity(&Backend::cpus(), &masked, true, (columns, "masked"));
+        // Some steps lie wholly in padding.
+        let lengths: Vec<u32> =
+            (0..rows).map(|row| if row % 100 < 70 { rng.u32(..=columns as u32) } else { 0 }).collect();
+        for batch in [batch, masked] {
+            assert_parity(
+                &Backend::cpus(),
+                &batch.with_lengths(View::vector(&lengths)).unwrap(),
+                true,
+                (columns, "lengths"),
+            );
+        }
     }
 }

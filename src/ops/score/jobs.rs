@@ -49,9 +49,11 @@ pub(crate) fn split<'a>(
             }
             Layout::Lengths(_) | Layout::Spans(_) => {}
         }
-        while next < limit && spanned + batch.span(next).len <= tokens {
-            spanned += batch.span(next).len;
-            next += 1;
+        while next < limit
+            && let with_next = spanned + batch.span(next).len
+            && with_next <= tokens
+        {
+            (spanned, next) = (with_next, next + 1);
         }
         let packed = matches!(batch.layout, Layout::Offsets(_));
         let cells = if packed { spanned } else { (next - first) * batch.student.columns };

@@ -5,10 +5,13 @@ use fearless_simd::{f64x4, mask64x4, prelude::*, u32x4, u64x4};
 use super::plan::Tile;
 use super::sums::{RunningSums, SHIFT, UNITS};
 use crate::Status;
+use crate::base::simd::prefetch;
 use crate::ops::score::output::Slots;
 
 /// Responses that are finished together.
 pub(super) const GROUP: usize = 4;
+/// Responses between the prefetch of their offsets or scores and its use.
+pub(super) const LEAD: usize = 192;
 
 /// The sums over part of a response. A gap is under 2^45 units, so a tile's sums fit 64 bits, but a response's may not.
 #[derive(Clone, Copy, Default)]
@@ -77,6 +80,9 @@ pub(super) fn responses<S: Simd>(
         let status = STATUSES[empty.to_bitmask() as usize % STATUSES.len()];
 
         let index = first + at;
+        prefetch_slot(slots.disagreement, index + LEAD);
+        prefetch_slot(slots.agreement, index + LEAD);
+        prefetch_slot(slots.tokens, index + LEAD);
         if index + GROUP <= slots.status.len() {
             slots.disagreement[index..index + GROUP].copy_from_slice(&disagreement);
             slots.agreement[index..index + GROUP].copy_from_slice(&agreement);
@@ -97,6 +103,11 @@ pub(super) fn responses<S: Simd>(
         *open = Part::default();
     }
     open.add(simd, sums, ends.last().map_or(0, |&end| end), tile.len(), tile.tokens - tile.end_tokens[ends.len()]);
+}
+
+#[inline(always)]
+fn prefetch_slot<T: bytemuck::Pod>(slots: &[T], index: usize) {
+    prefetch(bytemuck::cast_slice(slots), index * size_of::<T>(), 1);
 }
 
 /// A group's statuses, by the bits of its responses that are empty.

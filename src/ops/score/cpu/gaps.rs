@@ -5,8 +5,11 @@ use fearless_simd::{Level, prelude::*};
 use super::lanes::{Inputs, QUARTER, STEP, doubles, floats};
 use super::plan::Tile;
 use crate::base::batch::Span;
-use crate::base::simd::dispatch;
+use crate::base::simd::{dispatch, prefetch};
 use crate::{DType, HostBatch};
+
+/// Bytes between the prefetch of gaps and their writing.
+const GAP_LEAD: usize = 4096;
 
 /// Fills one job's gaps, from first to last.
 pub(super) struct GapWriter<'a> {
@@ -46,6 +49,7 @@ impl<'a> GapWriter<'a> {
         let wide = dtypes[0] == DType::F64 || dtypes[1] == DType::F64;
         for step in tile.steps() {
             let (start, bytes) = ((step.cell - self.first_cell) * self.size, inputs.read(dtypes, step));
+            prefetch(self.gaps, start + GAP_LEAD, STEP * self.size);
             if self.written < start {
                 self.gaps[self.written..start].fill(0);
             }

@@ -59,9 +59,11 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// Asks for a step. One that is not aligned reaches into one more cache line, which no other step may ask for.
     #[inline(always)]
     pub fn prefetch(&self, offset: usize, size: usize) {
         prefetch(self.memory, offset, STEP * size);
+        prefetch(self.memory, offset + STEP * size - 1, 1);
     }
 }
 
@@ -100,7 +102,7 @@ pub(super) fn read_mask<S: Simd, const SIZE: usize>(
     mask: &Source,
     offset: usize,
 ) -> (u64, u64) {
-    mask.prefetch(offset + MASK_LEAD, SIZE);
+    prefetch(mask.memory, offset + MASK_LEAD, STEP * SIZE);
     let bytes = mask.step(offset, SIZE);
     let (mut ones, mut zeros) = (0, 0);
     for vector in 0..SIZE {

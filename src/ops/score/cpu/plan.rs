@@ -5,15 +5,20 @@ use std::ops::Range;
 use bytemuck::pod_read_unaligned;
 use fearless_simd::{Level, prelude::*};
 
-use super::finish::GROUP;
+use super::finish::{GROUP, LEAD};
 use super::lanes::{Inputs, STEP, Step, read_mask};
+use crate::HostView;
 use crate::base::batch::{Layout, Span};
-use crate::base::simd::dispatch;
+use crate::base::simd::{dispatch, prefetch};
 
 /// The most steps in a tile.
 pub(super) const STEPS: usize = 32;
 /// The same where responses end inside steps. Every token's running sums must then stay in the first-level cache.
-pub(super) const DENSE_STEPS: usize = 16;
+pub(super) const DENSE_STEPS: usize = 12;
+/// Bytes of the student's values in a tile, at most. Memory idles during the other stages, so each must be short.
+const TILE_BYTES: usize = 4096;
+/// Up to this width, padded rows with lengths are read as one long row. Wider ones are better left at their lengths.
+const NARROW_ROW: usize = 2 * STEP;
 /// The most responses that end in a tile.
 const ENDS: usize = 256;
 /// The most steps that are looked at, kept or not, before the responses that end in them are noted.
@@ -60,11 +65,6 @@ impl Tile {
         &self.end_positions[..self.end_count]
     }
 
-    #[inline(always)]
-    fn capacity(&self) -> usize {
-        if self.dense { DENSE_STEPS } else { STEPS }
-    }
-
     /// The position after its last step.
     #[inline(always)]
     pub fn len(&self) -> u32 {
@@ -105,8 +105,12 @@ struct Mark {
 pub(super) struct Planner<'a> {
     inputs: &'a Inputs<'a>,
     mask_bits: (u64, u64),
+    /// The lengths of the rows that make up the long row. They act as a mask.
+    lengths: Option<HostView<'a>>,
     ends: Ends<'a>,
     dense: bool,
+    /// The most steps in one of its tiles.
+    capacity: usize,
     /// Those that have not ended.
     responses: Range<usize>,
     /// Tokens that are planned: of the long row or, for responses that lie apart, of the current response.
@@ -121,6 +125,7 @@ impl<'a> Planner<'a> {
         // The layout was checked, so no offset is negative.
         let ends = match batch.layout {
             Layout::Rows if adjacent => Ends::Even(columns),
+            Layout::Lengths(_) if adjacent && columns <= NARROW_ROW => Ends::Even(columns),
             Layout::Offsets(offsets) if offsets.dtype.size() == 4 => Ends::Offsets32(offsets.memory.as_chunks().0),
             Layout::Offsets(offsets) if offsets.dtype.size() == 8 => Ends::Offsets64(offsets.memory.as_chunks().0),
             _ => Ends::Apart,
@@ -133,7 +138,9 @@ impl<'a> Planner<'a> {
             Ends::Offsets32(_) | Ends::Offsets64(_) => true,
             Ends::Apart => false,
         };
-        Self { inputs, mask_bits, ends, dense, responses, planned, marks: [Mark::default(); _] }
+        let lengths = batch.layout.index().filter(|_| matches!(ends, Ends::Even(_)));
+        let capacity = (TILE_BYTES / (STEP * batch.student.dtype.size())).min(if dense { DENSE_STEPS } else { STEPS });
+        Self { inputs, mask_bits, lengths, ends, dense, capacity, responses, planned, marks: [Mark::default(); _] }
     }
 
     /// Plans the next tile, which is empty once every response has ended.
@@ -152,7 +159,7 @@ impl<'a> Planner<'a> {
     /// `MASK` is the size of a mask value, or 0 for no mask.
     #[inline(always)]
     fn fill_with<S: Simd, const MASK: usize>(&mut self, simd: S, tile: &mut Tile) {
-        while !self.responses.is_empty() && tile.step_count < tile.capacity() && tile.end_count < ENDS {
+        while !self.responses.is_empty() && tile.step_count < self.capacity && tile.end_count < ENDS {
             // No more responses than the tile has room for.
             let (first, count) = (self.responses.start, self.responses.len().min(ENDS - tile.end_count));
             let span = match self.ends {
@@ -189,9 +196,17 @@ impl<'a> Planner<'a> {
                     1
                 }
             };
+            if let Layout::Offsets(offsets) = &self.inputs.batch.layout {
+                prefetch(offsets.memory, offsets.offset(0, first + LEAD), ended * offsets.dtype.size());
+            }
             self.responses.start += ended;
             tile.end_count += ended;
         }
+    }
+
+    #[inline(always)]
+    fn all_active<const MASK: usize>(&self) -> bool {
+        MASK == 0 && self.lengths.is_none()
     }
 
     /// Keeps the steps of `span` that are not all masked, until the tile or the stretch is full. Returns how many tokens it looked at.
@@ -203,9 +218,12 @@ impl<'a> Planner<'a> {
         let mask_offset = batch.mask.map_or(0, |mask| span.row * mask.pitch + span.start * MASK);
         let first_cell = span.row * batch.student.columns + span.start;
         let (mut kept, mut tokens, mut any_bad) = (tile.step_count, tile.tokens, 0);
-        let (mut looked, len, capacity) = (0, span.len.min(STRETCH * STEP), tile.capacity());
+        let (mut looked, len, capacity) = (0, span.len.min(STRETCH * STEP), self.capacity);
         while looked < len && kept < capacity {
-            let present = u64::MAX >> (looked + STEP).saturating_sub(len);
+            let mut present = u64::MAX >> (looked + STEP).saturating_sub(len);
+            if let Some(lengths) = &self.lengths {
+                present &= within_lengths(lengths, batch.student.columns, span.start + looked);
+            }
             let (ones, zeros) = if MASK == 0 {
                 (u64::MAX, 0)
             } else {
@@ -214,10 +232,10 @@ impl<'a> Planner<'a> {
             let (active, bad_mask) = (ones & present, !(ones | zeros) & present);
             // Written either way, and overwritten if it is not kept: a branch here could not be predicted.
             tile.all_steps[kept] = Step { offsets, cell: first_cell + looked, active, bad_mask };
-            if MASK != 0 {
+            if !self.all_active::<MASK>() {
                 self.marks[looked / STEP] = Mark { position: (kept * STEP) as u32, tokens_before: tokens, active };
             }
-            kept += usize::from(MASK == 0 || !zeros & present != 0);
+            kept += usize::from(!zeros & present != 0);
             tokens += active.count_ones();
             any_bad |= bad_mask;
             looked += STEP;
@@ -244,7 +262,7 @@ impl<'a> Planner<'a> {
             if distance > stretch.len.min(STRETCH * STEP) {
                 break;
             }
-            (*position, *tokens) = if MASK == 0 {
+            (*position, *tokens) = if self.all_active::<MASK>() {
                 (stretch.position + distance as u32, stretch.tokens_before + distance as u32)
             } else {
                 let (mark, next, within) =
@@ -257,6 +275,18 @@ impl<'a> Planner<'a> {
         }
         found
     }
+}
+
+/// A bit for each of a step's tokens, from `start` of the long row on, that lies within its own row's length.
+#[inline(always)]
+fn within_lengths(lengths: &HostView, columns: usize, start: usize) -> u64 {
+    let before = |token: usize| ((1u128 << token.saturating_sub(start).min(STEP)) - 1) as u64;
+    let (mut row, mut bits) = (start / columns, 0);
+    while row < lengths.columns && row * columns < start + STEP {
+        bits |= before(row * columns + lengths.integer(0, row) as usize) & !before(row * columns);
+        row += 1;
+    }
+    bits
 }
 
 /// The long row, up to a response's end.

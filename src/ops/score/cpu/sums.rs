@@ -100,7 +100,7 @@ impl RunningSums {
                     for part in 0..2 {
                         totals.add(student[part] - teacher[part], UNITS);
                         if dense {
-                            self.store(1 + (index % DENSE_STEPS) * (STEP / LANES) + 2 * quarter + part, totals);
+                            self.store(1 + index.min(DENSE_STEPS - 1) * (STEP / LANES) + 2 * quarter + part, totals);
                         }
                     }
                 }
