@@ -261,6 +261,23 @@ def test_file_system_without_locks_only_warns(tmp_path, unbroken, monkeypatch, c
     assert "has no locks" in caplog.text
 
 
+def test_loop_imports_without_what_windows_lacks():
+    code = "import sys; sys.modules['fcntl'] = None; import frontier_opd.loop"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_run_json_of_the_users_is_never_replaced_or_taken_for_the_loops(tmp_path):
+    folder = shutil.copytree(RELEASED / "finished", tmp_path / "released")
+    for path in (tmp_path, folder):
+        (path / "run.json").write_text('{"learning_rate": 0.1}')
+    student = Student()
+    for write in (make_loop(student).run, make_loop().run().save):
+        with pytest.raises(FileExistsError, match=r"run\.json is not the loop's"):
+            write(tmp_path)
+    assert (student.turns, (tmp_path / "run.json").read_text()) == (0, '{"learning_rate": 0.1}')
+    assert LoopResult.load(folder) == LoopResult.load(RELEASED / "finished")
+
+
 def test_damaged_journal_names_its_line(tmp_path):
     stop(Run().loop, tmp_path, 3)
     lines = (tmp_path / "journal.jsonl").read_text().splitlines(keepends=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import io
 import json
 import logging
@@ -11,7 +10,10 @@ import os
 import shutil
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 from .. import save_records
 from .plain import Row
@@ -41,14 +43,16 @@ class Folder:
         return saved or (self.journal if self.has_journal() else None)
 
     def description(self) -> Row | None:
-        """Return what `run.json` says, or None if there is no such file, as in the folders of the first release."""
+        """Return what `run.json` says, or None if the loop wrote none, as in the folders of the first release."""
         if not self._description.exists():
             return None
         try:
             description = json.loads(self._description.read_bytes())
         except ValueError as error:
             raise ValueError(f"{self._description} is damaged: {error}") from None
-        if not isinstance(description, dict) or description.pop("format", None) != FORMAT:
+        if not isinstance(description, dict) or not {"format", "finished"} <= description.keys():
+            return None
+        if description.pop("format") != FORMAT:
             raise ValueError(f"{self._description} is not from this release of the loop or an earlier one")
         return description
 
@@ -65,19 +69,20 @@ class Folder:
 
     def lock(self) -> io.FileIO:
         """Open the journal, and keep others out of the folder until it is closed or this process ends."""
+        if self._description.exists() and self.description() is None:
+            raise FileExistsError(f"{self._description} is not the loop's, which needs that name; rename it")
         self.path.mkdir(parents=True, exist_ok=True)
         file = io.FileIO(os.fspath(self.journal), "a+")
         _locked.add(file)
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not lock_descriptor(file.fileno(), blocking=False):
+                raise BlockingIOError(f"{self.path} is in use by a run that is still going")
         except OSError as error:
             # Some cluster file systems are mounted without locks, and a run there is better than none.
             if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 logging.getLogger(__package__).warning("%s has no locks to keep a second process out", self.path)
                 return file
             file.close()
-            if isinstance(error, BlockingIOError):
-                raise BlockingIOError(f"{self.path} is in use by a run that is still going") from None
             raise
         return file
 
@@ -102,8 +107,15 @@ class Folder:
             shutil.rmtree(staging, ignore_errors=True)
         self._sync()
 
+    def remove_journal(self) -> None:
+        """Remove a journal that is no longer needed. Close it first: Windows cannot remove an open file."""
+        with suppress(OSError):  # The folder may be read-only, and a journal that stays does no harm.
+            self.journal.unlink(missing_ok=True)
+
     def _sync(self) -> None:
         """Wait until the new names are on disk, where the file system can."""
+        if os.name != "posix":
+            return
         directory = os.open(self.path, os.O_RDONLY)
         try:
             os.fsync(directory)
@@ -120,4 +132,5 @@ def _let_go_in_child() -> None:
         file.close()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_let_go_in_child)

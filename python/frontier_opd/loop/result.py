@@ -92,11 +92,11 @@ class LoopResult:
             if target.has_journal() and other_setting(target.description() or {}, self.settings):
                 raise FileExistsError(f"{target.journal} is from another run, which could not resume after this save")
             write(self, target)
+        if self.finished or not target.has_journal():
+            target.remove_journal()
 
 
 def write(result: LoopResult, folder: Folder) -> None:
-    """Save `result` in a locked folder. An unfinished one has no pool file, and keeps its journal."""
+    """Save `result` in a locked folder. An unfinished one has no pool file."""
     lists = {name: getattr(result, name) for name in LISTS if result.finished or name != "pool"}
     folder.write(lists, {"finished": result.finished, **result.settings, "spent": vars(result.spent)})
-    if result.finished or not folder.has_journal():
-        folder.journal.unlink(missing_ok=True)

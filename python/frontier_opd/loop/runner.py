@@ -94,12 +94,14 @@ class BridgeLoop:
                 raise TypeError("resume needs the folder to resume from")
             return self._play(progress)
         target = Folder(folder)
+        result: LoopResult | None = None
         if not self._holds_result(target, resume):
             with target.lock() as file:
                 # Ask again: another process may have used the folder since.
                 if not self._holds_result(target, resume):
-                    return self._play_into(target, file, progress)
-        self._finished = self._load(target)
+                    result = self._play_into(target, file, progress)
+        self._finished = result or self._load(target)
+        target.remove_journal()
         return self._finished
 
     def result(self) -> LoopResult:
@@ -199,8 +201,6 @@ class BridgeLoop:
                 f"{folder.path} has no run.json, and its lists are not those of a finished run with these tasks and "
                 "options; LoopResult.load opens it as it is"
             )
-        with suppress(OSError):  # A kill at the very end leaves the journal. The folder may also be read-only.
-            folder.journal.unlink(missing_ok=True)
         return result if result.settings else replace(result, settings=self._settings)
 
     def _could_have_made(self, result: LoopResult) -> bool:
