@@ -63,6 +63,14 @@ def test_tokens_are_sampled_as_often_as_the_temperature_says(temperature):
     assert max(abs(counts[token] / 3000 - share) for token, share in enumerate(shares.tolist())) < 0.025
 
 
+def test_padding_of_a_past_response_stays_out_of_the_prompt():
+    model = ready()
+    ids = [*model.tokenizer.encode("go north"), *model.tokenizer.encode("<end>")]
+    plain, padded = Response("go north", ids), Response("go north", [*ids, 0, 0], [1] * len(ids) + [0, 0])
+    first, second = model.prompt_ids([Context(0, (Turn("hall", said),), "box") for said in (plain, padded)])
+    assert first == second
+
+
 def test_a_response_stops_at_its_end_token_and_keeps_it():
     model = ready(end_ids=range(100), max_new_tokens=3, action=str.upper)
     responses = model.respond(openings(12) * 3)

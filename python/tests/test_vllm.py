@@ -81,6 +81,13 @@ def test_requests_are_concurrent_up_to_the_limit_and_answers_keep_their_order(se
     assert [r.action for r in model.respond(contexts)] == [f"go {len(p)}" for p in model.prompt_ids(contexts)]
 
 
+def test_a_key_that_the_server_repeats_in_json_is_taken_out(server):
+    key = 'made"up\\key'
+    server.answer = lambda body: (401, {"error": f"{key} is wrong"})
+    with pytest.raises(ConnectionError, match=r'"\*\*\* is wrong"'):
+        connect(server, api_key=key)
+
+
 def test_passing_faults_are_retried(server):
     faults = [(503, "busy"), None, (429, "slow down")]
     server.answer = lambda body: faults.pop() if faults else server.complete(body)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -69,5 +70,7 @@ class Client:
             raise ValueError(f"{self.url} answered with no completion: {self._quote(text)}") from None
 
     def _quote(self, text: str) -> str:
-        """Return the server's words, which may repeat the key, without it."""
-        return (text.replace(self._key, "***") if self._key else text)[:_MOST_QUOTED]
+        """Return the server's words, which may repeat the key as it is or in JSON, without it."""
+        if self._key:
+            text = text.replace(json.dumps(self._key)[1:-1], "***").replace(self._key, "***")
+        return text[:_MOST_QUOTED]

@@ -55,7 +55,9 @@ class Codec:
         # From the end, since a prompt may start with examples or drop the oldest turns.
         for index, turn in zip(reversed(answers), reversed(history), strict=False):
             content, ids = messages[index].get("content"), turn.response.token_ids
-            if isinstance(content, str) and content.strip() == self.text(ids).strip():
+            # Masked ids may be a trainer's padding, which decodes to nothing and belongs in no prompt.
+            is_sampled = all(turn.response.mask or ())
+            if is_sampled and isinstance(content, str) and content.strip() == self.text(ids).strip():
                 marked[index] = {**messages[index], "content": _MARK}
                 bodies.insert(0, self._body(ids))
                 texts.insert(0, content)
