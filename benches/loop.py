@@ -56,5 +56,8 @@ if __name__ == "__main__":
     own = statistics.median(seconds_a_turn(0) for _ in range(5))
     print(f"The loop's own time, with a folder and responses of {TOKENS} tokens: {own * 1e3:.2f} ms a turn")
     short = {"max_turns": 4, "budget": 1}
-    ratios = [seconds_a_turn(0.05, **short) / seconds_a_turn(0.05, workers=8, **short) for _ in range(5)]
-    print(f"With steps that sleep for 50 ms, 8 workers are {statistics.median(ratios):.1f} times as fast as 1")
+    for step in (0.01, 0.02, 0.05):
+        ratio = statistics.median(
+            seconds_a_turn(step, **short) / seconds_a_turn(step, workers=8, **short) for _ in range(5)
+        )
+        print(f"With steps that sleep for {step * 1e3:.0f} ms, 8 workers are {ratio:.1f} times as fast as 1")
