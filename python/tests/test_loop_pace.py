@@ -7,6 +7,7 @@ import time
 import pytest
 from loop_maze import Maze, Run
 from loop_world import Line, Student, Teacher, make_loop, verdicts
+from test_loop_files import command
 
 from frontier_opd.loop import Response, Step
 
@@ -90,14 +91,28 @@ def noisy(model, seed):
 
 @pytest.mark.parametrize("given", [False, True])
 @pytest.mark.parametrize("scores_trajectories", [False, True])
-def test_trial_that_repeats_its_window_gains_exactly_nothing_and_is_not_scored(given, scores_trajectories):
+def test_trial_that_repeats_its_window_gains_exactly_nothing_and_is_not_scored(given, scores_trajectories, tmp_path):
     student = noisy(Student(), 1)
     teacher = noisy(Teacher(lambda context: Response("walk", [context.observation] * 2, logp=[-1.5, -1.5])), 2)
     student.scores_trajectories = teacher.scores_trajectories = scores_trajectories
     rollouts = make_loop(student, teacher, budget=0).run().rollouts if given else None
-    result = make_loop(student, teacher, rollouts=rollouts).run()
+    result = make_loop(student, teacher, rollouts=rollouts).run(tmp_path)
     assert [(row["verdict"], row["gain"]) for row in result.verdicts] == [("accepted", 0.0)] * 4
     assert sum(map(len, student.scored)) == sum(map(len, teacher.scored)) == 8
+    assert command(tmp_path, "accept", "rollouts.jsonl", "trials.jsonl") == result.verdicts
+
+
+@pytest.mark.parametrize("padding", [{"mask": [1, 1, 0]}, {"mask": None, "lengths": 2}])
+def test_padding_of_existing_rollouts_does_not_hide_a_repeat(padding):
+    student, teacher = Student(), Teacher(lambda context: Response("walk", [context.observation] * 2))
+    rows = [
+        row | {name: [*row[name], 0] for name in ("token_ids", "student_logp", "teacher_logp")} | {"lengths": None}
+        for row in make_loop(budget=0).run().rollouts
+    ]
+    result = make_loop(student, teacher, rollouts=[row | padding for row in rows]).run()
+    assert ([row["gain"] for row in result.verdicts], student.scored, teacher.scored) == ([0.0] * 4, [], [])
+    replayed = teacher.responded[0][0].history[0].response
+    assert len(replayed.token_ids) == padding.get("lengths", 3)
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,19 @@ def test_no_info_or_own_field_is_taken_for_a_mask_or_a_length():
     assert (result.verdicts, result.pool[-1]["info"]) == (make_loop().run().verdicts, info)
 
 
+@pytest.mark.parametrize(("own", "moved"), [(2, None), (1, 1), ([40, 2], [40, 2])])
+def test_own_lengths_is_kept_and_cuts_nothing(own, moved):
+    result = make_loop(Student(lambda c: Response("walk", [c.observation] * 2, fields={"lengths": own}))).run()
+    assert result.verdicts == make_loop().run().verdicts
+    assert (result.pool[0]["lengths"], result.pool[0].get("original_lengths")) == (2, moved)
+
+
+def test_students_prompt_ids_that_is_no_method_is_left_alone():
+    student = Student()
+    student.prompt_ids = [1, 2]
+    assert make_loop(student).run() == make_loop().run()
+
+
 @dataclass
 class Room:
     name: str

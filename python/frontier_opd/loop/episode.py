@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .inputs import unpadded
 from .options import Options
 from .plain import Form, Id, Row
 from .protocols import Response, Role
@@ -123,8 +124,11 @@ class Episode(ABC):
                 # The student's own field wins. The teacher's would hold the teacher's prompt.
                 if played.role == "teacher" or "student_prompt_ids" not in row:
                     row["student_prompt_ids"] = prompt
-            # With `lengths` there, no reader takes a field of the user's, such as `response_length`, for it.
-            row |= {"token_ids": response.token_ids, "mask": mask_of(response), "lengths": len(response.token_ids)}
+            # The readers cut the lists at `lengths`. With it there, they take no other field of the user's for it.
+            tokens = len(response.token_ids)
+            if row.get("lengths", tokens) != tokens:
+                row["original_lengths"] = row["lengths"]
+            row |= {"token_ids": response.token_ids, "mask": mask_of(response), "lengths": tokens}
             rows.append(row | {f"{role}_logp": played.logp[role] for role in self.unscored})
         return rows
 
@@ -227,7 +231,7 @@ class Trial(Episode):
         """
         if self._unrepeated and _repeats(self._unrepeated[0], self.turn + len(self.turns), state, response):
             original = self._unrepeated.pop(0)
-            return {role: original[f"{role}_logp"] for role in self.unscored}
+            return {role: original[f"{role}_logp"][: len(response.token_ids)] for role in self.unscored}
         self._unrepeated.clear()
         return {}
 
@@ -260,10 +264,15 @@ def mask_of(response: Response) -> Sequence[int]:
 
 
 def _repeats(original: Row, turn: int, state: Id, response: Response) -> bool:
+    """The original may be a trainer's row, with padding after its tokens."""
+    tokens = len(response.token_ids)
+    ids = unpadded(original, "token_ids")
+    mask = unpadded(original, "mask") or [1] * len(unpadded(original, "student_logp"))
     return (
         original["turn"] == turn
         and original["state"] == state != ""
         and original["action"] == response.action
-        and original.get("token_ids") == response.token_ids
-        and (original.get("mask") or [1] * len(original["student_logp"])) == mask_of(response)
+        and ids[:tokens] == response.token_ids
+        and mask[:tokens] == mask_of(response)
+        and not any(mask[tokens:])
     )

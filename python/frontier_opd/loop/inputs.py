@@ -9,10 +9,17 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .. import Rollouts, read_rollouts, select_frontier
+import numpy as np
+
+from .. import InvalidResponseError, Rollouts, read_rollouts, select_frontier
 from .options import Options
 from .plain import Id, Row, as_id, as_json
 from .protocols import RESERVED, Response
+
+_OF_THE_READERS = (
+    "Of the readers' arguments, the loop takes only on_invalid and allow_suspect, in its Options. "
+    "In place of any other, change the rows."
+)
 
 
 def task_names(tasks: Iterable[Id], options: Options) -> list[Id]:
@@ -42,7 +49,12 @@ def adopt(rollouts: Iterable[Mapping[str, Any]], options: Options) -> list[Row]:
         except (TypeError, ValueError) as error:
             raise ValueError(f"rollouts, row {number}: {error}") from None
     if rows:
-        read = read_rollouts(rows, on_invalid=options.on_invalid, allow_suspect=options.allow_suspect)
+        try:
+            read = read_rollouts(rows, on_invalid=options.on_invalid, allow_suspect=options.allow_suspect)
+        except InvalidResponseError:
+            raise
+        except ValueError as error:
+            raise ValueError(f"{error}\n{_OF_THE_READERS}") from None
         select_frontier(read.scores.disagreement, **read.visits)  # It refuses a repeated turn.
         for name in ("task", "trajectory", "turn", "state"):
             for row, value in zip(rows, read.visits[name], strict=True):
@@ -55,10 +67,19 @@ def response_of(row: Row) -> Response:
     if row.get("action") is None:
         raise ValueError("it has no action")
     fields = {name: value for name, value in row.items() if name not in RESERVED}
-    token_ids = row.get("token_ids")
-    if token_ids is None:
+    if row.get("token_ids") is None:
         return Response(row["action"], (), fields=fields)
-    return Response(row["action"], token_ids, row.get("mask"), fields=fields)
+    token_ids, logp = unpadded(row, "token_ids"), unpadded(row, "student_logp")
+    if logp and len(token_ids) != len(logp):
+        raise ValueError(f"it has {len(token_ids)} token_ids for {len(logp)} log-probs")
+    return Response(row["action"], token_ids, unpadded(row, "mask") or None, fields=fields)
+
+
+def unpadded(row: Row, name: str) -> list[Any]:
+    """Return one of a row's per-token lists, cut where its `lengths` shows padding. A missing list is empty."""
+    values, width = list(row.get(name) or ()), len(row.get("student_logp") or ())
+    length = width if row.get("lengths") is None else int(np.asarray(row["lengths"]).item())
+    return values[:length] if length < width else values
 
 
 def digest(rollouts: Sequence[Row]) -> str:

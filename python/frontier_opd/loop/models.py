@@ -29,7 +29,7 @@ class Models:
         # The teacher is first asked to respond only after all the rollouts have been paid for.
         for role, model in self._models.items():
             require_methods(model, f"the {role}", ("respond", "score") if self.scorers else ("respond",))
-        self._has_prompts = bool(self.scorers) and hasattr(student, "prompt_ids")
+        self._has_prompts = bool(self.scorers) and callable(getattr(student, "prompt_ids", None))
         if self._has_prompts:
             require_methods(student, "the student", ("prompt_ids",))
 

@@ -15,7 +15,7 @@ Role = Literal["student", "teacher"]
 
 RESERVED = frozenset(
     {"task", "trajectory", "turn", "state", "valid_actions", "replayable_prefix", "remaining_turns", "source"}
-    | {"action", "token_ids", "mask", "lengths", "student_logp", "teacher_logp"}
+    | {"action", "token_ids", "mask", "student_logp", "teacher_logp"}
 )
 """The fields of a saved response that the loop writes itself."""
 
