@@ -95,13 +95,13 @@ def peak_bytes(call: Callable[[], Any], gpu: bool) -> int:
     return resident("VmHWM") - before
 
 
-def measure(case: str, contenders: Contenders, rounding: float, gpu: bool) -> dict[str, Any]:
+def measure(case: str, contenders: Contenders, rounding: float, gpu: bool, runs: int) -> dict[str, Any]:
     expected = contenders[OURS]()
     for name, call in contenders.items():
         for found, wanted in zip(call(), expected, strict=True):
             for pieces in zip(found.split(EAGER_ROWS), wanted.split(EAGER_ROWS), strict=True):
                 torch.testing.assert_close(*pieces, atol=1e-3, rtol=rounding, msg=f"{name} disagrees")
-    seconds = race(contenders, event_times if gpu else wall_times)
+    seconds = race(contenders, event_times if gpu else wall_times, runs)
     ratios = "".join(f"  {name} {own / seconds[OURS]:.2f}x" for name, own in seconds.items() if name != OURS)
     print(f"{case:<40}{seconds[OURS] * 1e3:>8.2f} ms{ratios}", file=sys.stderr)
     return {"case": case, "seconds": seconds}
@@ -110,6 +110,7 @@ def measure(case: str, contenders: Contenders, rounding: float, gpu: bool) -> di
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--runs", type=int, default=5, metavar="N", help="report the median of this many runs")
     parser.add_argument("shape", nargs="?", metavar="ROWSxVOCAB")
     args = parser.parse_args()
     gpu = args.device == "cuda"
@@ -117,10 +118,10 @@ def main() -> None:
     torch.manual_seed(42)
     with torch.device(args.device):
         arrays = draw(*map(int, shape.split("x")))
-    print(json.dumps(measure(f"{shape} divergences bf16", forward(*arrays), 1e-3, gpu)), flush=True)
+    print(json.dumps(measure(f"{shape} divergences bf16", forward(*arrays), 1e-3, gpu, args.runs)), flush=True)
 
     contenders = both_passes(*arrays)
-    result = measure(f"{shape} divergences bf16 backward", contenders, 1e-2, gpu)
+    result = measure(f"{shape} divergences bf16 backward", contenders, 1e-2, gpu, args.runs)
     peaks = {name: round(peak_bytes(call, gpu) / arrays[0].nbytes, 3) for name, call in contenders.items()}
     print(json.dumps(result | {"peak_memory": peaks}))
     print("peak memory, in gradients:", *(f" {name} {peak}" for name, peak in peaks.items()), file=sys.stderr)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -120,10 +121,17 @@ def _backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
     return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
+def _empty_like(logits: Tensor) -> Tensor:
+    if not logits.is_cpu:
+        return logits.new_empty(logits.shape)
+    # numpy asks for huge pages. With torch's small ones, the page faults take longer than both passes.
+    return torch.from_numpy(np.empty(logits.shape, f"i{logits.element_size()}")).view(logits.dtype)
+
+
 def _run_gradient(
     student: Tensor, teacher: Tensor | None, ids: Tensor | None, results: Tensor, weights: Tensor, *temperatures: float
 ) -> Tensor:
-    call, gradient = Call(student), student.new_empty(student.shape)
+    call, gradient = Call(student), _empty_like(student)
     _native.backward(
         lend(call, student, teacher, ids, None, *temperatures),
         call.lend("results", results.float().contiguous()),
