@@ -20,7 +20,7 @@ if [ $1 = diagnostic ]; then echo '{"device":"fake"}'; else echo '{"case":"first
 # With FAULT set, `b` fails and spoils the context for `c`, and `d` never ends.
 BACKENDS = """
 case "$*" in
-  --list*) printf '%s: test\\n' a b c d ;;
+  --list*) eval "${ON_LIST:-}"; printf '%s: test\\n' a b c d ;;
   *--exact\\ b) echo "the fault of b"; exit 101 ;;
   --include-ignored\\ --skip*)
     [ -n "${FAULT:-}" ] || exit 0
@@ -37,12 +37,19 @@ def start(tmp_path):
         "compute-sanitizer": "",
         "nvcc": 'ln -s /bin/true "${@: -1}"',
     }
-    for name, text in {**fakes, "python3": "exit 1", "nvidia-smi": "exit 1", "run": SCRIPT.read_text()}.items():
+    for name, text in {
+        **fakes,
+        "python3": "exit 1",
+        "nvidia-smi": 'eval "${ON_SMI:-exit 1}"',
+        "run": SCRIPT.read_text(),
+    }.items():
         (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{text}")
         (tmp_path / name).chmod(0o755)
     (tmp_path / "packed.json").write_text('"commit": "none",\n')
     path = f"{tmp_path}:{os.environ['PATH']}"
-    return lambda **settings: subprocess.Popen(["./run"], cwd=tmp_path, env={"PATH": path, **settings})
+    return lambda stdout=None, **settings: subprocess.Popen(
+        ["./run"], cwd=tmp_path, stdout=stdout, env={"PATH": path, **settings}
+    )
 
 
 def evidence(folder):
@@ -80,3 +87,11 @@ def test_a_run_that_is_stopped_leaves_what_it_had(start, tmp_path):
     record, steps, logs = evidence(tmp_path)
     assert (record["parity"], steps["bench"], record["bench"]) == ("passed", "stopped", [{"case": "first"}])
     assert "diagnostic.out" in logs
+
+
+@pytest.mark.parametrize("hangs", ["ON_SMI", "ON_LIST"])
+def test_a_run_ends_by_itself_whatever_hangs(start, tmp_path, hangs):
+    run = start(subprocess.PIPE, RUN_SECONDS="4", FAULT="101", **{hangs: "sleep 600"})
+    run.communicate(timeout=60)  # This also waits for any process that is left holding the output.
+    _, steps, logs = evidence(tmp_path)
+    assert run.returncode == 1 and "timed out" in steps.values() and "diagnostic.out" in logs
