@@ -130,6 +130,24 @@ def test_faults_raise_or_are_skipped(device):
         fot.token_logprobs(student, ids, on_invalid="ignore")
 
 
+def test_the_teacher_may_run_in_inference_mode(device):
+    student, teacher, ids, mask = inputs(device)
+    student, teacher = student[..., 3:], teacher[..., 3:]
+    with torch.inference_mode():
+        others = torch.nn.functional.pad(teacher, (3, 0))[..., 3:], ids.clone(), mask.clone()
+    expected = with_gradient(loss, student, teacher, ids, mask)
+    torch.testing.assert_close(with_gradient(loss, student, *others), expected)
+
+
+def test_a_forward_mode_derivative_is_an_error():
+    student, teacher, ids, _ = inputs("cpu")
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(student.detach(), teacher)
+        for op, second in [(fot.token_logprobs, ids), (fot.token_divergences, teacher)]:
+            with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+                op(dual, second)
+
+
 def test_a_second_derivative_is_an_error():
     student, teacher, _, _ = inputs("cpu")
     (first,) = torch.autograd.grad(fot.token_divergences(student, teacher).reverse_kl.sum(), student, create_graph=True)

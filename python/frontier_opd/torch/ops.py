@@ -31,6 +31,7 @@ def token_logprobs(
     on_invalid: OnInvalid = "raise",
 ) -> Tensor:
     """`frontier_opd.token_logprobs` of tensors, bit for bit, and differentiable in the logits."""
+    _refuse_forward_mode(logits)
     planes: Tensor = _overload(torch.ops.frontier_opd.token_logprobs, on_invalid)(logits, ids, mask, temperature)
     return planes[LOGPROB]
 
@@ -50,6 +51,7 @@ def token_divergences(
     Both KLs and the student's entropy and log-prob are differentiable in the student's logits, and one backward pass
     serves them all. The teacher gets no gradient.
     """
+    _refuse_forward_mode(student_logits)
     op = _overload(torch.ops.frontier_opd.token_divergences, on_invalid)
     planes = op(student_logits, teacher_logits.detach(), ids, mask, student_temperature, teacher_temperature)
     constants = planes.detach()
@@ -70,6 +72,12 @@ def response_scores(
     """`frontier_opd.response_scores` of dense tensors, bit for bit. Scores have no gradient."""
     op = _overload(torch.ops.frontier_opd.response_scores, on_invalid)
     return Scores(*op(student.detach(), teacher.detach(), mask, lengths, offsets, spans))
+
+
+def _refuse_forward_mode(logits: Tensor) -> None:
+    # torch would take the derivative to be 0.
+    if torch.autograd.forward_ad.unpack_dual(logits).tangent is not None:
+        raise NotImplementedError("frontier_opd's ops have no forward-mode derivative")
 
 
 def _overload(op: Any, on_invalid: OnInvalid) -> Any:
@@ -108,7 +116,12 @@ def _fake_planes(count: int, logits: Tensor, *_: Any) -> Tensor:
 def _save_divergences(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     student, teacher, ids, _mask, *ctx.temperatures = inputs
     # The planes say which rows were masked. They are copied, so that the caller may change results in place.
-    ctx.save_for_backward(student, teacher, ids, output.detach().clone())
+    ctx.save_for_backward(student, _savable(teacher), _savable(ids), output.detach().clone())
+
+
+def _savable(tensor: Tensor | None) -> Tensor | None:
+    """torch saves no tensor made in inference mode, as a teacher's logits often are, but saves one over its memory."""
+    return tensor.new_empty(0).set_(tensor) if tensor is not None and tensor.is_inference() else tensor
 
 
 def _save_logprobs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
