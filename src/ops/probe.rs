@@ -8,11 +8,12 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use fearless_simd::Level;
 use half::{bf16, f16};
 
+use super::divergence::planes::Models;
 use super::logits::planes::{Plane, SIDE_PLANES};
 use super::{divergence, logits, score};
 use crate::DType::{self, BF16, F16, F32, F64};
 use crate::cuda::{Gpu, Launch, Outputs};
-use crate::{Batch, Error, HostBatch, HostLogits, Logits, Options, Result, Scores, Side, SimdLevel, View};
+use crate::{Batch, Error, HostBatch, HostLogits, Logits, Memory, Options, Result, Scores, Side, SimdLevel, View};
 
 /// The instruction set that `options` ask for, once it has passed the probes in this process.
 pub(crate) fn simd_level(options: &Options) -> Result<Level> {
@@ -30,9 +31,12 @@ pub(crate) fn simd_level(options: &Options) -> Result<Level> {
             logits::cpu::logprobs(rows, simd.0, Some(1), output);
             Ok(())
         })?;
-        check_divergences(&backend, |student, teacher, results| {
-            divergence::cpu::forward(student, teacher, simd.0, Some(1), results);
-            Ok(())
+        check_divergences(&backend, |pair| {
+            let ([student, teacher], (mut results, mut gradient)) = (pair.on_host()?, pair.outputs());
+            divergence::cpu::forward(&student, &teacher, simd.0, Some(1), &mut results);
+            let models = Models::pair(student, teacher)?;
+            divergence::gradient::backward(&models, &results, &Pair::WEIGHTS, simd.0, Some(1), &mut gradient);
+            Ok((results, gradient))
         })?;
         PASSED.fetch_or(bit, Ordering::Relaxed);
     }
@@ -56,7 +60,17 @@ pub(crate) fn check_gpu(gpu: &'static Gpu) -> Result<()> {
         })?;
     }
     check_logprobs(&backend, |rows, output| gpu.logprobs_host(rows, output))?;
-    check_divergences(&backend, |student, teacher, results| gpu.divergences_host(student, teacher, results))
+    let (ids, weights) = (stream.upload(&Pair::IDS)?, stream.upload(&Pair::WEIGHTS)?);
+    check_divergences(&backend, |pair| {
+        let rows = [stream.upload(&pair.bytes[0])?, stream.upload(&pair.bytes[1])?];
+        let [student, teacher] = pair.over([rows[0].memory(), rows[1].memory()], ids.memory())?;
+        let (results, gradient) = pair.outputs();
+        let (models, results, gradient) =
+            (Models::pair(student, teacher)?, stream.upload(&results)?, stream.upload(&gradient)?);
+        stream.enqueue_forward(&models, results.memory())?;
+        stream.enqueue_backward(&models, results.memory(), weights.memory(), gradient.memory())?;
+        Ok((stream.download(results.memory())?, stream.download(gradient.memory())?))
+    })
 }
 
 /// Refuses `backend` unless `score` gives the reference's bits. It is given scores to fill and, in some calls, gaps.
@@ -122,25 +136,60 @@ pub(crate) fn check_logprobs(
     Ok(())
 }
 
-/// Refuses `backend` unless the KLs among the planes that `forward` fills are within the promised tolerance.
-fn check_divergences(
-    backend: &str,
-    forward: impl Fn(&HostLogits, &HostLogits, &mut [f32]) -> Result<()>,
-) -> Result<()> {
-    const VOCAB: usize = 139;
-    let mut rng = fastrand::Rng::with_seed(3);
-    let mut values = [0, 1].map(|_| (0..VOCAB).map(|_| 12.0 * rng.f64() - 9.0).collect::<Vec<_>>());
-    (values[0][40], values[1][40]) = (f64::NEG_INFINITY, f64::NEG_INFINITY);
+/// The student's logits and the teacher's, for two tokens. The width is odd, so the second rows are not aligned.
+struct Pair {
+    dtypes: [DType; 2],
+    bytes: [Vec<u8>; 2],
+}
 
-    for dtypes in [[BF16, BF16], [F32, F16]] {
-        let bytes = [0, 1].map(|side| encode(&values[side], dtypes[side]));
-        let row = |side: usize| Logits::without_ids(&bytes[side][..], dtypes[side], VOCAB, [0, 0], (1, 1));
-        let (mut expected, mut found) = ([0.0; 2 * SIDE_PLANES], [0.0; 2 * SIDE_PLANES]);
-        divergence::reference::forward(&row(0)?, &row(1)?, &mut expected);
-        forward(&row(0)?, &row(1)?, &mut found)?;
-        let kls = [Side::Student, Side::Teacher].map(|side| Plane::Kl.range(side, 1).start);
-        if !kls.iter().all(|&at| (found[at] - expected[at]).abs() <= 1e-4 * (1.0 + expected[at])) {
-            return Err(refusal(backend, &format!("divergences of {} and {} logits", dtypes[0], dtypes[1])));
+/// The planes of the forward pass, and the bytes of the gradient.
+type Passes = (Vec<f32>, Vec<u8>);
+
+impl Pair {
+    const VOCAB: usize = 75;
+    const IDS: [i32; 2] = [7, Self::VOCAB as i32 - 1];
+    const WEIGHTS: [f32; 2 * SIDE_PLANES * Self::IDS.len()] = [0.5; _];
+
+    fn over<M: Memory>(&self, rows: [M; 2], ids: M) -> Result<[Logits<M>; 2]> {
+        let ids = View::row(ids, DType::I32);
+        let side = |side: usize| Logits::strided(rows[side], self.dtypes[side], Self::VOCAB, [0, Self::VOCAB], ids);
+        Ok([side(0)?.with_temperature(0.7)?, side(1)?])
+    }
+
+    fn on_host(&self) -> Result<[HostLogits<'_>; 2]> {
+        self.over([&self.bytes[0][..], &self.bytes[1][..]], bytemuck::cast_slice(&Self::IDS))
+    }
+
+    fn outputs(&self) -> Passes {
+        (vec![0.0; Self::WEIGHTS.len()], vec![0; self.bytes[0].len()])
+    }
+}
+
+/// Refuses `backend` unless both of its `passes` are within the promised tolerance, for every pair of types.
+fn check_divergences(backend: &str, passes: impl Fn(&Pair) -> Result<Passes>) -> Result<()> {
+    let (tokens, mut rng) = (Pair::IDS.len(), fastrand::Rng::with_seed(3));
+    let mut values = [0, 1].map(|_| (0..tokens * Pair::VOCAB).map(|_| 12.0 * rng.f64() - 9.0).collect::<Vec<_>>());
+    (values[0][40], values[1][40]) = (f64::NEG_INFINITY, f64::NEG_INFINITY);
+    let close = |found: f64, expected: f64, relative: f64| (found - expected).abs() <= 1e-4 + relative * expected.abs();
+
+    for dtypes in [F32, BF16, F16].into_iter().flat_map(|student| [[student, F32], [student, BF16], [student, F16]]) {
+        let pair = Pair { dtypes, bytes: [0, 1].map(|side| encode(&values[side], dtypes[side])) };
+        let refuse = |what| Err(refusal(backend, &format!("{what} of {} and {} logits", dtypes[0], dtypes[1])));
+        let ([student, teacher], (mut expected, mut expected_gradient)) = (pair.on_host()?, pair.outputs());
+        divergence::reference::forward(&student, &teacher, &mut expected);
+        divergence::reference::backward(&Models::pair(student, teacher)?, &Pair::WEIGHTS, &mut expected_gradient);
+        let (found, found_gradient) = passes(&pair)?;
+
+        let planes = [Plane::Logprob, Plane::Entropy, Plane::Kl];
+        let places = [Side::Student, Side::Teacher].map(|side| planes.map(|plane| plane.range(side, tokens)));
+        if !places.into_iter().flatten().flatten().all(|at| close(found[at].into(), expected[at].into(), 1e-4)) {
+            return refuse("divergences");
+        }
+        // A 16-bit gradient may round to the neighbour of the reference's.
+        let relative = if dtypes[0] == F32 { 1e-4 } else { 1e-2 };
+        let [found, expected] = [&found_gradient, &expected_gradient].map(|bytes| View::row(&bytes[..], dtypes[0]));
+        if !(0..values[0].len()).all(|at| close(found.number(0, at), expected.number(0, at), relative)) {
+            return refuse("gradients");
         }
     }
     Ok(())

@@ -131,6 +131,12 @@ fn a_gpu_with_wrong_logprobs_is_refused() {
 
 #[test]
 #[ignore = "needs the stand-in driver: run under scripts/with-standin"]
+fn a_gpu_with_wrong_gradients_is_refused() {
+    assert_refused("cvt.rn.f16x2.f32 cvt.rn.bf16x2.f32", "gradients of f16");
+}
+
+#[test]
+#[ignore = "needs the stand-in driver: run under scripts/with-standin"]
 fn a_gpu_needs_no_memory_pool() {
     alone(|| {
         exchange("has_pools", 0);

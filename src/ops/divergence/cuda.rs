@@ -115,7 +115,7 @@ impl Stream {
 }
 
 impl Gpu {
-    pub(crate) fn divergences_host(
+    pub(super) fn divergences_host(
         &'static self,
         student: &HostLogits,
         teacher: &HostLogits,

@@ -41,7 +41,7 @@ struct Factors {
     constant: f32,
 }
 
-pub(super) fn backward(
+pub(crate) fn backward(
     models: &Models<&[u8]>,
     results: &[f32],
     weights: &[f32],

@@ -2,7 +2,7 @@
 
 pub(crate) mod cpu;
 mod cuda;
-mod gradient;
+pub(crate) mod gradient;
 mod output;
 pub mod planes;
 pub(crate) mod reference;

@@ -33,7 +33,7 @@ pub(crate) fn forward(student: &HostLogits, teacher: &HostLogits, results: &mut 
     });
 }
 
-pub(super) fn backward(models: &Models<&[u8]>, weights: &[f32], gradient: &mut [u8]) {
+pub(crate) fn backward(models: &Models<&[u8]>, weights: &[f32], gradient: &mut [u8]) {
     let (dtype, size) = (models.student.dtype, models.student.dtype.size());
     for (position, row) in gradient.chunks_exact_mut(models.student.row_bytes()).enumerate() {
         let Some(derivatives) = derivatives(models, weights, position) else {
