@@ -2,6 +2,7 @@
 
 use fearless_simd::{f64x4, mask64x4, prelude::*, u32x4, u64x4};
 
+use super::lanes::Inputs;
 use super::plan::Tile;
 use super::sums::{RunningSums, SHIFT, UNITS};
 use crate::Status;
@@ -37,8 +38,19 @@ impl Part {
             return (f64::NAN, f64::NAN, 0, Status::Empty);
         }
         let units = f64::from(self.tokens) * UNITS;
-        (self.signed as f64 / units, (self.signed - 2 * self.positive) as f64 / units, self.tokens, Status::Ok)
+        (to_f64(self.signed) / units, to_f64(self.signed - 2 * self.positive) / units, self.tokens, Status::Ok)
     }
+}
+
+/// The same as a cast, which is slow for 128 bits.
+fn to_f64(sum: i128) -> f64 {
+    // Out of line, or the compiler would do both conversions every time.
+    #[cold]
+    #[inline(never)]
+    fn wide(sum: i128) -> f64 {
+        sum as f64
+    }
+    i64::try_from(sum).map_or_else(|_| wide(sum), |sum| sum as f64)
 }
 
 /// Scores the responses that end in `tile`, into `slots` from `first` on. Slots after theirs may be overwritten.
@@ -47,15 +59,19 @@ impl Part {
 #[inline(always)]
 pub(super) fn responses<S: Simd>(
     simd: S,
-    tile: &Tile,
+    inputs: &Inputs,
+    [tile, next]: [&Tile; 2],
     sums: &RunningSums,
     open: &mut Part,
     slots: &mut Slots,
     first: usize,
 ) {
-    let ends = tile.ends();
+    let (ends, teacher_size) = (tile.ends(), inputs.dtypes()[1].size());
     let (mut signed_before, mut positive_before) = (u64x4::splat(simd, 0), u64x4::splat(simd, 0));
     for at in (0..ends.len()).step_by(GROUP) {
+        if let Some(later) = next.steps().get(at / GROUP) {
+            inputs.sides[1].prefetch_rest(later.offsets[1], teacher_size);
+        }
         let positions: [u32; GROUP] = tile.end_positions[at..][..GROUP].try_into().expect("a whole group");
         let lanes = [
             sums.before(simd, positions[0]),

@@ -4,7 +4,7 @@ use fearless_simd::{
     f32x16, f64x8, i16x32, i32x16, mask16x32, mask32x16, mask64x8, prelude::*, u8x64, u16x32, u32x16, u64x8,
 };
 
-use crate::base::simd::{load_floats, prefetch};
+use crate::base::simd::{LINE, load_floats, prefetch};
 use crate::{DType, HostBatch};
 
 /// Tokens in a step: one bit each of a `u64`.
@@ -59,11 +59,16 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Asks for a step. One that is not aligned reaches into one more cache line, which no other step may ask for.
+    /// Asks for the first cache line of the step at `offset`.
     #[inline(always)]
-    pub fn prefetch(&self, offset: usize, size: usize) {
-        prefetch(self.memory, offset, STEP * size);
-        prefetch(self.memory, offset + STEP * size - 1, 1);
+    pub fn prefetch_start(&self, offset: usize) {
+        prefetch(self.memory, offset, 1);
+    }
+
+    /// Asks for its other lines, including the one more that it reaches into if it is not aligned.
+    #[inline(always)]
+    pub fn prefetch_rest(&self, offset: usize, size: usize) {
+        prefetch(self.memory, offset + LINE - 1, STEP * size);
     }
 }
 

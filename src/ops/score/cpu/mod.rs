@@ -8,9 +8,10 @@
 //!    and notes where among them each response ends. Long padding is never fetched.
 //! 2. [`sums`] adds up those steps, across the ends of responses, and keeps the running sums: each token's
 //!    or, where responses end only between steps, each step's.
-//!    Meanwhile it prefetches the next tile, whose plan is already made.
 //! 3. [`finish`] takes each response as the difference of two running sums, four responses at a time.
 //!    The sums are integers, so that is exact.
+//!
+//! Plans are made one tile ahead, and each stage prefetches a part of that next tile, to keep memory busy.
 //!
 //! The arithmetic only notices that a response has a bad value. The reference then says which.
 
@@ -72,7 +73,7 @@ fn run(level: Level, inputs: &Inputs, job: Job, [tile, next]: &mut [Tile; 2], su
         if let Some(gaps) = &mut gaps {
             gaps.write(level, inputs, tile);
         }
-        dispatch!(level, simd => finish::responses(simd, tile, sums, &mut open, &mut slots, ended));
+        dispatch!(level, simd => finish::responses(simd, inputs, [tile, next], sums, &mut open, &mut slots, ended));
 
         if open_is_bad || !in_range || tile.has_bad_mask {
             let mut bad: Vec<usize> = open_is_bad.then_some(0).into_iter().collect();

@@ -65,6 +65,12 @@ impl Tile {
         &self.end_positions[..self.end_count]
     }
 
+    /// The groups that its responses are finished in. Each prefetches the teacher's side of one step of the next tile.
+    #[inline(always)]
+    pub fn groups(&self) -> usize {
+        self.end_count.div_ceil(GROUP)
+    }
+
     /// The position after its last step.
     #[inline(always)]
     pub fn len(&self) -> u32 {
@@ -235,7 +241,11 @@ impl<'a> Planner<'a> {
             if !self.all_active::<MASK>() {
                 self.marks[looked / STEP] = Mark { position: (kept * STEP) as u32, tokens_before: tokens, active };
             }
-            kept += usize::from(!zeros & present != 0);
+            let keep = !zeros & present != 0;
+            for (side, offset) in self.inputs.sides.iter().zip(offsets) {
+                side.prefetch_start(std::hint::select_unpredictable(keep, offset, 0));
+            }
+            kept += usize::from(keep);
             tokens += active.count_ones();
             any_bad |= bad_mask;
             looked += STEP;
