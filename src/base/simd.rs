@@ -100,7 +100,7 @@ pub(crate) fn prefetch(memory: &[u8], offset: usize, len: usize) {
 pub(crate) fn load_floats<S: Simd>(simd: S, dtype: DType, bytes: &[u8]) -> f32x16<S> {
     match dtype {
         DType::BF16 => (widen(load_halves(simd, bytes)) << 16).bitcast(),
-        DType::F16 => from_f16(simd, load_halves(simd, bytes)),
+        DType::F16 => from_f16(load_halves(simd, bytes)),
         _ => u8x64::from_slice(simd, &bytes[..64]).bitcast(),
     }
 }
@@ -121,13 +121,13 @@ fn widen<S: Simd>(halves: u16x16<S>) -> u32x16<S> {
 }
 
 #[inline(always)]
-pub(crate) fn from_f16<S: Simd>(simd: S, halves: u16x16<S>) -> f32x16<S> {
+pub(crate) fn from_f16<S: Simd>(halves: u16x16<S>) -> f32x16<S> {
     #[cfg(target_arch = "x86_64")]
-    if let Some(avx512) = simd.level().as_avx512() {
-        return x86::f16_avx512(avx512, halves.into()).simd_into(simd);
-    } else if let Some(avx2) = simd.level().as_avx2() {
+    if let Some(avx512) = halves.simd.level().as_avx512() {
+        return x86::f16_avx512(avx512, halves.into()).simd_into(halves.simd);
+    } else if let Some(avx2) = halves.simd.level().as_avx2() {
         let (low, high) = halves.split();
-        let low: fearless_simd::f32x8<S> = x86::f16_avx2(avx2, low.into()).simd_into(simd);
+        let low: fearless_simd::f32x8<S> = x86::f16_avx2(avx2, low.into()).simd_into(halves.simd);
         return low.combine(x86::f16_avx2(avx2, high.into()));
     }
     // With no instruction for it: move the exponent to f32's bias, and mend its lowest and highest values.
