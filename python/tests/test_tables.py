@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import struct
 
 import pytest
 from support import DATA, read_lines
@@ -116,3 +117,12 @@ def test_pyarrow_reads_the_pool(tmp_path):
     rows = pq.read_table(tmp_path / "pool.parquet").to_pylist()
     given = [{name: value for name, value in row.items() if value is not None} for row in rows]
     assert given == printed("pool", ROLLOUTS, TRIALS)
+
+
+def test_a_flipped_bit_in_a_page_with_a_checksum_is_damage(tmp_path):
+    path, table = tmp_path / "r.parquet", pa.table({"student_logp": [[-1.0]], "teacher_logp": [[-2.5]]})
+    pq.write_table(table, path, compression="none", write_statistics=False, write_page_checksum=True)
+    assert fo.read_rollouts(path, needs="scores").scores.disagreement[0] == 1.5
+    path.write_bytes(path.read_bytes().replace(struct.pack("<d", -2.5), struct.pack("<d", -2.75)))
+    with pytest.raises(ValueError, match="damaged"):
+        fo.read_rollouts(path, needs="scores")
