@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::evidence::APART;
 use super::findings::Kind;
 use super::parts::Part;
-use super::token::{HARD, SIDES, Steps, Token, WINDOW, logp, other, shape, surprise};
+use super::token::{HARD, MARKER, SIDES, Steps, Token, WINDOW, logp, other, shape, surprise};
 use crate::Side;
 use crate::base::text::counted;
 
@@ -292,11 +292,26 @@ fn senseless_side(part: &Part, whole: &Measures, author: Side) -> Option<String>
     })
 }
 
+/// Finds a side that has runs of a marker where the other has log-probs, as when a reply was cut short and filled out.
+fn marked_side(part: &Part, whole: &Measures) -> Option<String> {
+    const RUN: usize = 4;
+    let runs = || part.rows.iter().flat_map(|row| row.windows(RUN));
+    SIDES.into_iter().find_map(|side| {
+        let is_marked = |run: &&[Token]| {
+            let value = run[0].of(side);
+            value >= MARKER && run.iter().all(|token| token.of(side) == value && token.of(other(side)) < MARKER)
+        };
+        let value = logp(runs().find(is_marked)?[0].of(side));
+        (whole.count >= FEWEST && runs().filter(is_marked).count() * 10 >= runs().count())
+            .then(|| format!("the {side} is constant for long runs, about {value:.0}, as a filled-in value is"))
+    })
+}
+
 /// Finds sides that describe different tokens, in responses that `author` wrote.
 pub(super) fn fault(part: &Part, author: Side) -> Option<(Kind, String)> {
     let survey = Survey::new(&part.rows);
     let whole = survey.judge(0..SLICES);
-    if let Some(cause) = senseless_side(part, &whole, author) {
+    if let Some(cause) = senseless_side(part, &whole, author).or_else(|| marked_side(part, &whole)) {
         return Some((Kind::UnrelatedSides, format!("the sides are unrelated: {cause}")));
     }
     let worst = Some(survey.worst()).filter(|slices| slices.len() < SLICES).map(|slices| survey.judge(slices));

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::token::{HARD, SIDES, SURE, Steps, Token, WINDOW, other, surprise};
+use super::token::{HARD, MARKER, SIDES, SURE, Steps, Token, WINDOW, other};
 use crate::base::batch::Span;
 use crate::base::simd::dispatch;
 use crate::{DType, HostBatch, HostView, Side, SimdLevel};
@@ -23,7 +23,7 @@ pub(crate) struct Evidence {
     pub(super) sample: Box<[Token]>,
     /// The part of a long response that looks worst, if any looks bad.
     pub(super) stretch: Option<Box<Stretch>>,
-    /// How many tokens at the ends have one and the same value on both sides, as padding does.
+    /// How many tokens at the ends repeat one value on each side, as padding does.
     pub(super) padding: u32,
     /// Whether that value is rare in the tokens beside them.
     pub(super) abrupt: bool,
@@ -127,14 +127,11 @@ fn read_floats(view: &HostView, row: usize, start: usize, out: &mut [f32]) {
     }
 }
 
-/// How many of the first tokens could be padding: both sides are 0, or both are a marker such as -100.
+/// How many of the first tokens could be padding: each side repeats 0, or a marker such as -100.
 #[inline(always)]
 fn padding<'a>(tokens: impl Iterator<Item = &'a Token>) -> usize {
     let mut tokens = tokens.peekable();
-    let could_pad = |token: &Token| {
-        let value = token.of(Side::Student);
-        value == token.of(Side::Teacher) && (value == 0 || value >= surprise(-50.0))
-    };
+    let could_pad = |token: &Token| SIDES.iter().all(|&side| token.of(side) == 0 || token.of(side) >= MARKER);
     let Some(first) = tokens.peek().copied().filter(|token| could_pad(token)) else { return 0 };
     let run = tokens.take_while(|&token| token == first).count();
     if run >= WINDOW { run } else { 0 }

@@ -10,6 +10,8 @@ pub(super) const SIDES: [Side; 2] = [Side::Student, Side::Teacher];
 pub(super) const HARD: u8 = surprise(-1.0);
 /// A model is all but sure of a token at this surprise or less.
 pub(super) const SURE: u8 = surprise(-0.15);
+/// At this surprise or more, a value that repeats is a marker such as -100 and no model's opinion.
+pub(super) const MARKER: u8 = surprise(-50.0);
 
 /// Differences between log-probs that are much nearer to 0 than this mean little.
 const FLOOR: f32 = 0.0625;
@@ -66,6 +68,9 @@ impl Token {
 
 /// The tokens in a [`shape`]. A response with fewer says nothing of alignment: two models' habits look like a shift.
 pub(super) const WINDOW: usize = 8;
+
+/// A response of up to this many tokens can be a single choice, such as a word and the end token.
+pub(super) const BRIEF: u32 = 3;
 
 /// Which of the tokens around `at` stand out for a side, a bit for each. A loop keeps its shape as its values drift.
 pub(super) fn shape(tokens: &[Token], at: usize, side: Side) -> u8 {

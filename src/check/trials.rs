@@ -5,7 +5,7 @@ use hashbrown::{HashMap, HashSet};
 use super::findings::{Findings, Kind};
 use super::parts::Member;
 use super::structure::describe;
-use super::token::Token;
+use super::token::{BRIEF, SIDES, Token, surprise};
 use super::{Response, TrialRecord};
 use crate::Status;
 use crate::base::text::counted;
@@ -68,20 +68,41 @@ impl Rarity {
         let ties = response.evidence.ties;
         self.tie * f64::from(ties) + self.both_zero * f64::from(response.tokens.saturating_sub(ties).min(2))
     }
+
+    /// That of some responses whose sides are equal, each counted once. They are `all` of their trial's, or not.
+    fn of_responses(&self, responses: &[Response], all: bool) -> f64 {
+        let mut seen = HashSet::new();
+        let identical = responses.iter().filter(|response| is_identical(response));
+        let distinct = identical.filter(|response| seen.insert((response.tokens, &response.evidence.sample)));
+        let rarity = |response: &Response| match !all && is_sure_choice(response) {
+            true => self.of_response(response).min(self.tie.max(self.both_zero)).min(0.75 * TOO_RARE),
+            false => self.of_response(response),
+        };
+        distinct.map(rarity).sum()
+    }
+}
+
+/// One chance in a million.
+const TOO_RARE: f64 = 13.8;
+
+fn is_identical(response: &Response) -> bool {
+    response.status == Status::Ok && response.agreement == 0.0
+}
+
+/// Both models are sure of a brief response. That is one event, as a single token is, and never proof by itself.
+fn is_sure_choice(response: &Response) -> bool {
+    let is_sure = |token: &Token| SIDES.iter().all(|&side| token.of(side) <= surprise(-0.001));
+    response.tokens <= BRIEF && response.evidence.sample.iter().all(is_sure)
 }
 
 /// Finds trials with responses whose sides are equal, which have the best agreement that there is.
 pub(super) fn identical_sides(rollouts: &[Member], trials: &[TrialRecord], findings: &mut Findings) {
-    /// One chance in a million.
-    const TOO_RARE: f64 = 13.8;
-    let is_identical = |response: &&Response| response.status == Status::Ok && response.agreement == 0.0;
-    let any = trials.iter().flat_map(played).any(|response| is_identical(&response));
+    let any = trials.iter().flat_map(played).any(is_identical);
     let Some(rarity) = any.then(|| Rarity::of(rollouts)).flatten() else { return };
     for trial in trials {
-        let identical: Vec<_> = played(trial).filter(is_identical).collect();
-        let mut seen = HashSet::new();
-        let distinct = identical.iter().filter(|response| seen.insert((response.tokens, &response.evidence.sample)));
-        if distinct.map(|response| rarity.of_response(response)).sum::<f64>() >= TOO_RARE {
+        let identical: Vec<_> = played(trial).filter(|response| is_identical(response)).collect();
+        let all = !trial.continuation.is_empty() && identical.len() == played(trial).count();
+        if rarity.of_responses(&trial.bridge, all) + rarity.of_responses(&trial.continuation, all) >= TOO_RARE {
             findings.add(Kind::IdenticalTrialSides, 1, &identical[0].place, || {
                 let what = if identical[0].evidence.ties == 0 { "both 0" } else { "equal" };
                 let tokens = counted(identical[0].tokens, "active token");

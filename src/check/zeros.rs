@@ -6,15 +6,29 @@ use hashbrown::HashSet;
 
 use super::findings::{Findings, Kind};
 use super::parts::{Member, Part, files};
-use super::token::{HARD, SIDES, SURE, WINDOW, other, shape};
+use super::token::{BRIEF, HARD, SIDES, SURE, WINDOW, other, shape};
 use crate::Side;
 use crate::base::text::counted;
 
-/// Whether a side is recorded so coarsely that it is often exactly 0 in responses that are not all zeros.
+/// Whether a side is recorded so coarsely that it is often exactly 0 where nothing suggests a fault.
+///
+/// That leaves out files that are all zeros, and such responses unless they are brief: a sure one-token answer is.
 fn is_coarse(batch: &[&[Member]], side: Side) -> bool {
-    let others = batch.iter().copied().flatten().map(Member::evidence).filter(|evidence| !evidence.is_zero(side));
-    let tokens = others.flat_map(|evidence| &evidence.sample);
-    tokens.clone().filter(|token| token.of(side) == 0).count() * 20 > tokens.count()
+    let (mut zeros, mut tokens) = (0, 0);
+    let is_zero = |member: &&Member| member.evidence().is_zero(side);
+    for members in batch {
+        for file in files(members) {
+            let in_file = || file.iter().map(|&index| &members[index]);
+            if in_file().all(|member| is_zero(&member)) {
+                continue;
+            }
+            for member in in_file().filter(|member| !is_zero(member) || member.response.tokens <= BRIEF) {
+                zeros += member.evidence().sample.iter().filter(|token| token.of(side) == 0).count();
+                tokens += member.evidence().sample.len();
+            }
+        }
+    }
+    zeros * 20 > tokens
 }
 
 /// The number of tasks. A response with no task stands for one.
@@ -160,7 +174,7 @@ pub(super) fn padding(members: &[Member], findings: &mut Findings) {
     if pairs().filter(|pair| pair[0].response.tokens == pair[1].response.tokens).count() * 5 >= pairs().count() * 3 {
         let (tokens, padding) = size(runs[0]);
         findings.add(Kind::UnmaskedPadding, count, &runs[0].response.place, || {
-            format!("{padding} of its {tokens} active tokens look like padding: one value on both sides, at an end")
+            format!("{padding} of its {tokens} active tokens look like padding: one value on each side, at an end")
         });
     }
 }

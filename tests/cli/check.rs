@@ -116,6 +116,57 @@ fn trials_that_would_be_accepted_for_a_wrong_reason_stop_accept_and_pool() {
     }
 }
 
+fn response(student: &[f64], teacher: &[f64]) -> Value {
+    json!({"student_logp": student, "teacher_logp": teacher})
+}
+
+#[test]
+fn a_brief_bridge_that_both_models_are_sure_of_is_right_but_a_whole_trial_of_zeros_is_not() {
+    for sure in [&[0.0][..], &[0.0; 3], &[-1.2e-7; 2], &[-1.2e-7, 0.0]] {
+        let mut trials = load(TRIALS);
+        trials[0]["bridge"] = json!([response(sure, sure)]);
+        pipe("accept ROLLOUTS -", lines(&trials)).ok();
+    }
+    let mut trials = load(TRIALS);
+    for part in ["bridge", "continuation"] {
+        trials[0][part].as_array_mut().unwrap().fill(response(&[0.0], &[0.0]));
+    }
+    pipe("accept ROLLOUTS -", lines(&trials)).fails(&["--allow identical_trial_sides"]);
+}
+
+/// A teacher in bf16 gives 0 to its own one-token answers, and to the student's when they are the same.
+#[test]
+fn one_token_bridges_may_all_be_zero_for_a_teacher_that_often_is() {
+    let mut trials = load(TRIALS);
+    trials.iter_mut().for_each(|trial| trial["bridge"] = json!([response(&[-0.5], &[0.0])]));
+    let rollouts = altered(|index, row| {
+        let answer = response(&[-0.5], &[if index % 3 == 0 { 0.0 } else { -3.0 }]);
+        let row = row.as_object_mut().unwrap();
+        row.retain(|field, _| field != "mask" && field != "token_ids");
+        row.extend(answer.as_object().unwrap().clone());
+    });
+    let folder = Folder::new();
+    folder.write("rollouts", rollouts).write("trials", lines(&trials));
+    folder.run("accept rollouts trials").ok();
+    folder.run("accept ROLLOUTS trials").fails(&["--allow zero_side"]);
+}
+
+#[test]
+fn a_marker_on_one_side_is_a_fault() {
+    let cut_short = altered(|_, row| {
+        let teacher = row["teacher_logp"].as_array_mut().unwrap();
+        let half = teacher.len() / 2;
+        teacher[half..].fill((-100).into());
+    });
+    pipe("select -", cut_short).fails(&["the teacher is constant for long runs, about -100", "unrelated_sides"]);
+    let padded = altered(|_, row| {
+        row.as_object_mut().unwrap().retain(|field, _| field != "mask" && field != "token_ids");
+        row["student_logp"].as_array_mut().unwrap().resize(64, 0.into());
+        row["teacher_logp"].as_array_mut().unwrap().resize(64, (-100).into());
+    });
+    pipe("select -", padded).fails(&["look like padding"]);
+}
+
 /// At the first step of self-distillation, sampling differs from scoring by rounding, and two scorings do not.
 #[test]
 fn equal_sides_in_trials_are_right_if_the_models_are_copies() {
