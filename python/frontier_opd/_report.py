@@ -86,7 +86,10 @@ def report(
         return _native.report([batch], reading, wishes)
     if not all(map(_is_run, runs)) or not (isinstance(trials, (list, tuple)) and not trials):
         raise TypeError("give either the loop's folders and results, which have their own trials, or other data")
-    return _native.report([_step(run, number, reading) for number, run in enumerate(runs)], reading, wishes)
+    # Names that differ only in their numbers are sorted, which would put a result among folders such as step-010.
+    word = "result" if any(isinstance(run, (str, os.PathLike)) for run in runs) else "step"
+    steps = [_step(run, f"{word}-{number}", reading) for number, run in enumerate(runs)]
+    return _native.report(steps, reading, wishes)
 
 
 def _is_run(data: object) -> bool:
@@ -94,11 +97,11 @@ def _is_run(data: object) -> bool:
     return is_folder or _is_a(data, "frontier_opd.loop", "LoopResult")
 
 
-def _step(run: Any, number: int, reading: Reading) -> Path | _Batch:
+def _step(run: Any, name: str, reading: Reading) -> Path | _Batch:
     if isinstance(run, (str, os.PathLike)):
         return run
     return _Batch(
-        f"step-{number}",
+        name,
         inputs(run.rollouts, "rollouts", reading),
         inputs(run.trials, "trials", reading),
         run=json.dumps({"finished": run.finished, **run.settings}),

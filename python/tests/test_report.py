@@ -63,6 +63,12 @@ def test_results_and_their_folders_show_the_loops_own_decisions(tmp_path):
         assert list(map(json.loads, command("pool", folder).splitlines())) == result.pool
 
 
+def test_a_result_keeps_its_place_among_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = make_loop().run("step-010")
+    assert [step["name"] for step in steps(fo.report(["step-010", result]))] == ["step-010", "result-1"]
+
+
 def test_mistakes_are_named_and_nothing_is_overwritten(tmp_path):
     result = make_loop().run(tmp_path)
     with pytest.raises(TypeError, match="their own trials"):

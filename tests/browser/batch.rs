@@ -190,9 +190,12 @@ fn a_trial_is_spelt_out_and_the_keyboard_reaches_every_detail() {
 #[ignore = "needs Chromium"]
 fn a_narrow_window_shows_the_task_that_is_opened() {
     let probe = r##"const onScreen = () => { const { top } = all("#task h2")[0].getBoundingClientRect(); return top >= 0 && top < innerHeight; };
-        return [onScreen(), (await eachTask(onScreen)).every(Boolean), document.documentElement.scrollWidth > innerWidth];"##;
+        const seen = [onScreen(), (await eachTask(onScreen)).every(Boolean)];
+        scrollTo(0, 0);
+        all("#list [aria-current] a")[0].click();
+        return [...seen, onScreen(), document.documentElement.scrollWidth > innerWidth];"##;
     let found = browse_with("--window-size=500,700", &run("report ROLLOUTS TRIALS").ok(), probe);
-    assert_eq!(found, json!([false, true, false]));
+    assert_eq!(found, json!([false, true, true, false]));
 }
 
 #[test]

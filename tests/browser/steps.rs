@@ -30,8 +30,10 @@ fn a_run_is_shown_step_by_step_with_a_way_into_each() {
         await navigate(() => all("#list a")[0].click());
         await navigate(() => all("nav a")[1].click());
         const before = text("#task");
+        await visit("step=step-2");
+        const links = all("nav a").map((link) => link.hash);
         await visit("step=step-3");
-        return { steps, longest, readout, step, before, absent: text("#absent") };"##,
+        return { steps, longest, readout, step, before, links, absent: text("#absent") };"##,
     );
     let expected = json!({
         "steps": [
@@ -43,6 +45,7 @@ fn a_run_is_shown_step_by_step_with_a_way_into_each() {
         "readout": "step-10: success 50.0%",
         "step": ["#step=step-10", "Frontier report: step-10", "2"],
         "before": "There is no task \"t\" in step-2.",
+        "links": ["", "#step=step-1", "#step=step-10"],
         "absent": "There is no step \"step-3\" in this report.",
     });
     assert_eq!(found, expected);

@@ -38,8 +38,8 @@ function stepView(step, { steps, meanings }) {
     const task = name === null ? tasks[0] : tasks.find(isAsked);
     mark(task);
     refill(view, task ? taskView(task, batch, meanings) : name !== null && notice("absent", absent(name)));
+    refill(nav, inRun && stepLinks(steps, step, { name: name ?? undefined, hash: hash ?? undefined }));
     if (name === null) return;
-    refill(nav, inRun && stepLinks(steps, step, { name, hash: hash ?? undefined }));
     view.focus({ preventScroll: true });
     const { top } = view.getBoundingClientRect();
     if (top < 0 || top > innerHeight - 200) view.scrollIntoView();
@@ -79,6 +79,8 @@ function showReport(report) {
   }
 
   addEventListener("hashchange", follow);
+  // A link to what is already open changes no address, but must still bring it on screen.
+  main.addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && follow());
   follow();
 }
 
