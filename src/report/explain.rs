@@ -93,7 +93,8 @@ fn paragraph(batch: &Decided, Story { state, student, trials }: &Story) -> Strin
     );
     // Every line of the data's text is indented, so that none can pass for a heading.
     let mut entry = |term: &str, text: Option<&str>| {
-        let mut lines = text.unwrap_or("(not saved)").lines().map(printable);
+        let mut lines =
+            text.unwrap_or("(not saved)").lines().map(|line| printable(&line.replace('\t', "    ")).into_owned());
         let _ = writeln!(out, "   {term:<13}{}", lines.next().unwrap_or_default());
         lines.for_each(|line| out += &format!("{:16}{line}\n", ""));
     };

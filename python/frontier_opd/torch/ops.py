@@ -76,7 +76,7 @@ def response_scores(
 
 def _refuse_forward_mode(logits: Tensor) -> None:
     # torch would take the derivative to be 0.
-    if torch.autograd.forward_ad.unpack_dual(logits).tangent is not None:
+    if torch.autograd.forward_ad.unpack_dual(logits).tangent is not None:  # type: ignore[no-untyped-call]
         raise NotImplementedError("frontier_opd's ops have no forward-mode derivative")
 
 
@@ -121,7 +121,9 @@ def _save_divergences(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None
 
 def _savable(tensor: Tensor | None) -> Tensor | None:
     """torch saves no tensor made in inference mode, as a teacher's logits often are, but saves one over its memory."""
-    return tensor.new_empty(0).set_(tensor) if tensor is not None and tensor.is_inference() else tensor
+    if tensor is None or not tensor.is_inference():
+        return tensor
+    return tensor.new_empty(0).set_(tensor)  # type: ignore[call-overload, no-any-return]
 
 
 def _save_logprobs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
