@@ -1,8 +1,12 @@
-"""A local Ray for the tests that need one."""
+"""Ctrl-C as on a terminal, and a local Ray for the tests that need one."""
 
+import signal
 import tempfile
 
 import pytest
+
+# A shell starts its background jobs with Ctrl-C ignored, and their children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

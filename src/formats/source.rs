@@ -136,7 +136,8 @@ fn sniff(name: &str, mut stream: Stream, plain: &mut Option<Storage>) -> Result<
             [b'P', b'K', 3 | 5, 4 | 6, ..] => Content::Arrays(Arrays::Npz(whole(stream)?)),
             [b'P', b'A', b'R', b'1' | b'E', ..] => Content::Parquet(whole(stream)?),
             [b'A', b'R', b'R', b'O', b'W', b'1', ..] => Content::Arrow(arrow::file(name, &whole(stream)?)?),
-            [0xff, 0xff, 0xff, 0xff, ..] => Content::Arrow(arrow::stream(name, stream)?),
+            // A marker, and then a length that is not negative.
+            [0xff, 0xff, 0xff, 0xff, _, _, _, 0..=0x7f, ..] => Content::Arrow(arrow::stream(name, stream)?),
             [0x80, 2..=5, ..] => return refuse(&pickle_advice(name)),
             [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => return refuse(NPY_ADVICE),
             [b'B', b'Z', b'h', ..] | [0xfd, b'7', b'z', b'X', b'Z', ..] => {

@@ -24,7 +24,7 @@ fn every_command_takes_a_folder_with_the_rules_of_its_run() {
         ("report run", "report ROLLOUTS TRIALS --budget 2 --margin 0.2"),
         ("explain run", "explain ROLLOUTS TRIALS --budget 2 --margin 0.2"),
     ] {
-        assert_eq!(folder.run(command).ok(), run(files).ok(), "{command}");
+        assert_eq!(folder.run(command).ok(), folder.run(files).ok(), "{command}");
     }
     folder.run("pool run -o run/rollouts.jsonl").ends(2, &["rollouts.jsonl"]);
     // The first release's loop did not describe its run.
