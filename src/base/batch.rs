@@ -1,5 +1,8 @@
 //! A batch of responses: both sides' log-probs, and where each response lies in them.
 
+use std::sync::atomic::{AtomicI64, Ordering};
+
+use super::threads;
 use crate::{DType, Error, Memory, Result, View};
 
 /// The most tokens that one response may span, masked ones included.
@@ -200,11 +203,11 @@ impl Layout<&[u8]> {
 
 impl HostBatch<'_> {
     /// Checks every length, offset or span, and returns the number of tokens that they cover.
-    pub(crate) fn check_layout(&self) -> Result<usize> {
+    pub(crate) fn check_layout(&self, threads: Option<usize>) -> Result<usize> {
         if matches!(self.layout, Layout::Rows) && self.responses() > 0 {
             return Ok(self.layout.locate(0, self.shape())?.len * self.responses());
         }
-        if let Some(tokens) = self.sound_offsets().or_else(|| self.sound_lengths()) {
+        if let Some(tokens) = self.sound_offsets(threads).or_else(|| self.sound_lengths()) {
             return Ok(tokens);
         }
         (0..self.responses()).try_fold(0, |sum, response| Ok(sum + self.layout.locate(response, self.shape())?.len))
@@ -212,20 +215,29 @@ impl HostBatch<'_> {
 
     /// The token count, if the layout is offsets of a usual type and nothing is wrong with them.
     /// It vectorises, where [`Layout::locate`] does not, and no thread starts scoring until it is done.
-    fn sound_offsets(&self) -> Option<usize> {
-        fn sound<T: bytemuck::Pod + Into<i64>>(bytes: &[u8], values: usize) -> bool {
+    fn sound_offsets(&self, threads: Option<usize>) -> Option<usize> {
+        fn sound<T: bytemuck::Pod + Into<i64> + Sync>(bytes: &[u8], values: usize, threads: Option<usize>) -> bool {
+            const JOB: usize = 1 << 16;
             let Ok(offsets) = bytemuck::try_cast_slice::<u8, T>(bytes) else { return false };
-            let signs = offsets.iter().zip(&offsets[1..]).fold(0, |signs, (&start, &end)| {
-                let len = end.into().wrapping_sub(start.into());
-                signs | end.into() | len | (MAX_TOKENS as i64).wrapping_sub(len)
+            // Negative if any end or length is, or if a length is over the limit.
+            let signs = AtomicI64::new(0);
+            let jobs = offsets.chunks(JOB).zip(offsets[1..].chunks(JOB));
+            threads::share(threads::count(threads, offsets.len() / JOB), jobs, |jobs| {
+                for (starts, ends) in jobs {
+                    let own = starts.iter().zip(ends).fold(0, |signs, (&start, &end)| {
+                        let len = end.into().wrapping_sub(start.into());
+                        signs | end.into() | len | (MAX_TOKENS as i64).wrapping_sub(len)
+                    });
+                    signs.fetch_or(own, Ordering::Relaxed);
+                }
             });
-            signs >= 0 && offsets[0].into() == 0 && offsets[offsets.len() - 1].into() == values as i64
+            signs.into_inner() >= 0 && offsets[0].into() == 0 && offsets[offsets.len() - 1].into() == values as i64
         }
         let (Layout::Offsets(offsets), values) = (&self.layout, self.student.columns) else { return None };
         let bytes = offsets.bytes(0, 0, offsets.columns);
         match offsets.dtype {
-            DType::I64 | DType::U64 => sound::<i64>(bytes, values),
-            DType::I32 | DType::U32 => sound::<i32>(bytes, values),
+            DType::I64 | DType::U64 => sound::<i64>(bytes, values, threads),
+            DType::I32 | DType::U32 => sound::<i32>(bytes, values, threads),
             _ => false,
         }
         .then_some(values)

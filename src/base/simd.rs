@@ -82,15 +82,25 @@ pub(crate) use dispatch;
 /// Bytes in a cache line.
 pub(crate) const LINE: usize = 64;
 
-/// Asks for the cache lines of `memory[offset..][..len]`, which need not lie inside it.
+/// Asks for the cache lines of `memory[offset..][..len]`, which need not lie inside it, in the second-level cache.
 #[inline(always)]
 pub(crate) fn prefetch(memory: &[u8], offset: usize, len: usize) {
+    prefetch_to::<2>(memory, offset, len);
+}
+
+/// The same in the cache of this `LEVEL`, 1 or 2.
+#[inline(always)]
+pub(crate) fn prefetch_to<const LEVEL: u8>(memory: &[u8], offset: usize, len: usize) {
     for line in 0..len.div_ceil(LINE) {
         let _address = memory.as_ptr().wrapping_add(offset + line * LINE);
         // SAFETY: every x86-64 CPU has SSE, and a prefetch of any address is harmless.
         #[cfg(target_arch = "x86_64")]
         unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
+            use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+            match LEVEL {
+                1 => _mm_prefetch::<_MM_HINT_T0>(_address.cast()),
+                _ => _mm_prefetch::<_MM_HINT_T1>(_address.cast()),
+            }
         }
     }
 }

@@ -24,7 +24,7 @@ pub(crate) fn simd_level(options: &Options) -> Result<Level> {
     if PASSED.load(Ordering::Relaxed) & bit == 0 {
         let backend = format!("cpu ({simd})");
         check_scores(&backend, |batch, scores, gaps| {
-            score::cpu::score(batch, batch.check_layout()?, simd.0, Some(1), scores, gaps);
+            score::cpu::score(batch, batch.check_layout(Some(1))?, simd.0, Some(1), scores, gaps);
             Ok(())
         })?;
         check_logprobs(&backend, |rows, output| {

@@ -4,7 +4,7 @@
 use fastrand::Rng;
 use frontier_opd::DType::{self, *};
 use frontier_opd::bench::synthetic::Pattern;
-use frontier_opd::{Batch, View};
+use frontier_opd::{Batch, Options, View, response_scores};
 
 use crate::arrange::{Arrangement, Layout, Response, masked, response};
 use crate::backend::{Backend, assert_parity};
@@ -31,7 +31,7 @@ fn check(responses: &[Response], mask: Option<DType>) {
 #[test]
 fn responses_end_on_and_beside_the_edges_of_tiles() {
     let responses =
-        full(&mut Rng::with_seed(1), [768, 0, 0, 767, 1, 769, 63, 64, 640, 1536, 512, 511, 513, 2048, 0, 33, 2, 0]);
+        full(&mut Rng::with_seed(1), [1024, 0, 0, 1023, 1, 1025, 63, 64, 896, 2048, 512, 511, 513, 2048, 0, 33, 2, 0]);
     check(&responses, None);
     check(&responses, Some(Bool));
 }
@@ -94,5 +94,19 @@ fn rows_of_every_small_width_are_read_as_one() {
                 (columns, "lengths"),
             );
         }
+    }
+}
+
+#[test]
+fn a_bad_offset_is_found_in_any_thread_s_share() {
+    let values = vec![-1f32; 200_000];
+    for response in [1, (1 << 16) - 1, 1 << 16, 1 << 17, 199_999] {
+        let mut offsets: Vec<i64> = (0..=200_000).collect();
+        offsets[response] += 2;
+        let batch = Batch::packed(View::vector(&values), View::vector(&values), View::vector(&offsets)).unwrap();
+        let error = response_scores(&batch, &Options::default()).unwrap_err().to_string();
+        // An offset past the values is already a fault of the response that it ends.
+        let first = if offsets[response] > 200_000 { response - 1 } else { response };
+        assert!(error.starts_with(&format!("response {first}: offsets")), "{error}");
     }
 }

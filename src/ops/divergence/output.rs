@@ -56,7 +56,7 @@ impl Divergences {
 /// # Ok::<(), frontier_opd::Error>(())
 /// ```
 pub fn response_means(batch: &HostBatch) -> Result<Vec<f64>> {
-    batch.check_layout()?;
+    batch.check_layout(Some(1))?;
     let mean = |response| {
         let span = batch.span(response);
         let (mut sum, mut count) = (0.0, 0.0);

@@ -71,7 +71,7 @@ pub fn score_into(batch: &HostBatch, options: &Options, scores: &mut Scores, gap
     if let Some(gaps) = &gaps {
         batch.check_gap_bytes(gaps.len())?;
     }
-    let tokens = batch.check_layout()?;
+    let tokens = batch.check_layout(options.threads)?;
     match options.device {
         Device::Reference => reference::score(batch, scores, gaps),
         Device::Auto | Device::Cpu => {

@@ -2,8 +2,7 @@
 
 use fearless_simd::{f64x4, mask64x4, prelude::*, u32x4, u64x4};
 
-use super::lanes::Inputs;
-use super::plan::Tile;
+use super::plan::{ENDS, Tile};
 use super::sums::{RunningSums, SHIFT, UNITS};
 use crate::Status;
 use crate::base::simd::prefetch;
@@ -11,8 +10,8 @@ use crate::ops::score::output::Slots;
 
 /// Responses that are finished together.
 pub(super) const GROUP: usize = 4;
-/// Responses between the prefetch of their offsets or scores and its use.
-pub(super) const LEAD: usize = 192;
+/// Responses between the prefetch of their slots and the writing of their scores.
+const LEAD: usize = 192;
 
 /// The sums over part of a response. A gap is under 2^45 units, so a tile's sums fit 64 bits, but a response's may not.
 #[derive(Clone, Copy, Default)]
@@ -59,19 +58,43 @@ fn to_f64(sum: i128) -> f64 {
 #[inline(always)]
 pub(super) fn responses<S: Simd>(
     simd: S,
-    inputs: &Inputs,
-    [tile, next]: [&Tile; 2],
+    tile: &Tile,
     sums: &RunningSums,
     open: &mut Part,
     slots: &mut Slots,
     first: usize,
 ) {
-    let (ends, teacher_size) = (tile.ends(), inputs.dtypes()[1].size());
+    let ends = tile.ends();
+    let groups = ends.len().div_ceil(GROUP).min((slots.status.len() - first) / GROUP);
+    score_groups(simd, tile, sums, slots, first, groups);
+
+    // The groups left out what earlier tiles held of the first response, and a job's last few responses make no group.
+    // Those are scored one by one. Only the first response finds anything in `open`.
+    let start_of = |index: usize| index.checked_sub(1).map_or(0, |before| ends[before]);
+    let continued = (open.tokens != 0 && groups > 0).then_some(0);
+    for index in continued.into_iter().chain(groups * GROUP..ends.len()) {
+        let mut part = std::mem::take(open);
+        part.add(simd, sums, start_of(index), ends[index], tile.end_tokens[index + 1] - tile.end_tokens[index]);
+        slots.set(first + index, part.score());
+    }
+    if !ends.is_empty() {
+        *open = Part::default();
+    }
+    open.add(simd, sums, start_of(ends.len()), tile.len(), tile.tokens - tile.end_tokens[ends.len()]);
+}
+
+/// Scores the tile's part of its first `groups` groups of responses.
+#[inline(always)]
+fn score_groups<S: Simd>(simd: S, tile: &Tile, sums: &RunningSums, slots: &mut Slots, first: usize, groups: usize) {
+    // With these lengths known, the loop needs no bounds checks.
+    let len = (groups * GROUP).min(ENDS);
+    let disagreement = &mut slots.disagreement[first..][..len];
+    let agreement = &mut slots.agreement[first..][..len];
+    let token_counts = &mut slots.tokens[first..][..len];
+    let status = &mut slots.status[first..][..len];
     let (mut signed_before, mut positive_before) = (u64x4::splat(simd, 0), u64x4::splat(simd, 0));
-    for at in (0..ends.len()).step_by(GROUP) {
-        if let Some(later) = next.steps().get(at / GROUP) {
-            inputs.sides[1].prefetch_rest(later.offsets[1], teacher_size);
-        }
+    for group in 0..len / GROUP {
+        let at = group * GROUP;
         let positions: [u32; GROUP] = tile.end_positions[at..][..GROUP].try_into().expect("a whole group");
         let lanes = [
             sums.before(simd, positions[0]),
@@ -89,36 +112,22 @@ pub(super) fn responses<S: Simd>(
         let counts = &tile.end_tokens[at..][..1 + GROUP];
         let tokens = (u32x4::from_slice(simd, &counts[1..]) - u32x4::from_slice(simd, &counts[..GROUP])).to_array();
         let units = f64x4::simd_from(simd, tokens.map(|count| f64::from(count as i32))) * UNITS;
-        let (empty, nan) = (units.simd_eq(0.0), f64x4::splat(simd, f64::NAN));
-        let disagreement = empty.select(nan, signed.cast_signed().to_float::<f64x4<S>>() / units).to_array();
-        let agreement =
-            empty.select(nan, (signed - positive - positive).cast_signed().to_float::<f64x4<S>>() / units).to_array();
-        let status = STATUSES[empty.to_bitmask() as usize % STATUSES.len()];
 
-        let index = first + at;
-        prefetch_slot(slots.disagreement, index + LEAD);
-        prefetch_slot(slots.agreement, index + LEAD);
-        prefetch_slot(slots.tokens, index + LEAD);
-        if index + GROUP <= slots.status.len() {
-            slots.disagreement[index..index + GROUP].copy_from_slice(&disagreement);
-            slots.agreement[index..index + GROUP].copy_from_slice(&agreement);
-            slots.tokens[index..index + GROUP].copy_from_slice(&tokens);
-            slots.status[index..index + GROUP].copy_from_slice(&status);
-        } else {
-            for lane in 0..ends.len() - at {
-                slots.set(index + lane, (disagreement[lane], agreement[lane], tokens[lane], status[lane]));
-            }
-        }
+        prefetch_slot(disagreement, at + LEAD);
+        prefetch_slot(agreement, at + LEAD);
+        prefetch_slot(token_counts, at + LEAD);
+        disagreement.as_chunks_mut().0[group] = means(signed, units);
+        agreement.as_chunks_mut().0[group] = means(signed - positive - positive, units);
+        token_counts.as_chunks_mut().0[group] = tokens;
+        status.as_chunks_mut().0[group] = STATUSES[units.simd_eq(0.0).to_bitmask() as usize % STATUSES.len()];
     }
-    // That left out what earlier tiles held of the first response.
-    if open.tokens != 0 && !ends.is_empty() {
-        open.add(simd, sums, 0, ends[0], tile.end_tokens[1]);
-        slots.set(first, open.score());
-    }
-    if !ends.is_empty() {
-        *open = Part::default();
-    }
-    open.add(simd, sums, ends.last().map_or(0, |&end| end), tile.len(), tile.tokens - tile.end_tokens[ends.len()]);
+}
+
+/// Each signed sum over its `units`, or NaN for an empty response.
+#[inline(always)]
+fn means<S: Simd>(sums: u64x4<S>, units: f64x4<S>) -> [f64; GROUP] {
+    let nan = f64x4::splat(units.simd, f64::NAN);
+    units.simd_eq(0.0).select(nan, sums.cast_signed().to_float::<f64x4<S>>() / units).to_array()
 }
 
 #[inline(always)]

@@ -4,7 +4,7 @@ use fearless_simd::{
     f32x16, f64x8, i16x32, i32x16, mask16x32, mask32x16, mask64x8, prelude::*, u8x64, u16x32, u32x16, u64x8,
 };
 
-use crate::base::simd::{LINE, load_floats, prefetch};
+use crate::base::simd::{LINE, load_floats, prefetch, prefetch_to};
 use crate::{DType, HostBatch};
 
 /// Tokens in a step: one bit each of a `u64`.
@@ -16,7 +16,7 @@ pub(super) const HIGHEST: f32 = 1.0 / 1024.0;
 /// The highest log-prob that stands in for minus infinity.
 pub(super) const STAND_IN: f32 = -8192.0;
 /// Bytes between the mask's prefetch and its reading.
-const MASK_LEAD: usize = 2048;
+const MASK_LEAD: usize = 4096;
 
 /// [`STEP`] adjacent tokens. It may run past the end of its row, where no token is active.
 #[derive(Clone, Copy)]
@@ -58,18 +58,6 @@ impl<'a> Source<'a> {
             &self.tail[offset - self.tail_start..][..STEP * size]
         }
     }
-
-    /// Asks for the first cache line of the step at `offset`.
-    #[inline(always)]
-    pub fn prefetch_start(&self, offset: usize) {
-        prefetch(self.memory, offset, 1);
-    }
-
-    /// Asks for its other lines, including the one more that it reaches into if it is not aligned.
-    #[inline(always)]
-    pub fn prefetch_rest(&self, offset: usize, size: usize) {
-        prefetch(self.memory, offset + LINE - 1, STEP * size);
-    }
 }
 
 /// A batch, ready to be read in steps.
@@ -92,6 +80,20 @@ impl<'a> Inputs<'a> {
         [self.batch.student.dtype, self.batch.teacher.dtype]
     }
 
+    /// Asks for the first cache line of each side of a step.
+    #[inline(always)]
+    pub fn prefetch_start(&self, offsets: [usize; 2]) {
+        prefetch(self.sides[0].memory, offsets[0], 1);
+        prefetch(self.sides[1].memory, offsets[1], 1);
+    }
+
+    /// Asks for the step's other lines, including the one more that it reaches into if it is not aligned.
+    #[inline(always)]
+    pub fn prefetch_rest(&self, dtypes: [DType; 2], step: &Step) {
+        prefetch_to::<1>(self.sides[0].memory, step.offsets[0] + LINE - 1, STEP * dtypes[0].size());
+        prefetch_to::<1>(self.sides[1].memory, step.offsets[1] + LINE - 1, STEP * dtypes[1].size());
+    }
+
     /// Both sides' bytes of a step. `dtypes` are the batch's, passed apart so that they can be constants.
     #[inline(always)]
     pub fn read(&self, dtypes: [DType; 2], step: &Step) -> [&[u8]; 2] {
@@ -107,7 +109,7 @@ pub(super) fn read_mask<S: Simd, const SIZE: usize>(
     mask: &Source,
     offset: usize,
 ) -> (u64, u64) {
-    prefetch(mask.memory, offset + MASK_LEAD, STEP * SIZE);
+    prefetch_to::<1>(mask.memory, offset + MASK_LEAD, STEP * SIZE);
     let bytes = mask.step(offset, SIZE);
     let (mut ones, mut zeros) = (0, 0);
     for vector in 0..SIZE {

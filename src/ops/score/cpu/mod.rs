@@ -11,7 +11,7 @@
 //! 3. [`finish`] takes each response as the difference of two running sums, four responses at a time.
 //!    The sums are integers, so that is exact.
 //!
-//! Plans are made one tile ahead, and each stage prefetches a part of that next tile, to keep memory busy.
+//! Plans are made one tile ahead, so that the first two stages can prefetch that next tile and keep memory busy.
 //!
 //! The arithmetic only notices that a response has a bad value. The reference then says which.
 
@@ -73,7 +73,7 @@ fn run(level: Level, inputs: &Inputs, job: Job, [tile, next]: &mut [Tile; 2], su
         if let Some(gaps) = &mut gaps {
             gaps.write(level, inputs, tile);
         }
-        dispatch!(level, simd => finish::responses(simd, inputs, [tile, next], sums, &mut open, &mut slots, ended));
+        dispatch!(level, simd => finish::responses(simd, tile, sums, &mut open, &mut slots, ended));
 
         if open_is_bad || !in_range || tile.has_bad_mask {
             let mut bad: Vec<usize> = open_is_bad.then_some(0).into_iter().collect();

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::pod_read_unaligned;
 use fearless_simd::{Level, prelude::*};
 
-use super::finish::{GROUP, LEAD};
+use super::finish::GROUP;
 use super::lanes::{Inputs, STEP, Step, read_mask};
 use crate::HostView;
 use crate::base::batch::{Layout, Span};
@@ -14,13 +14,13 @@ use crate::base::simd::{dispatch, prefetch};
 /// The most steps in a tile.
 pub(super) const STEPS: usize = 32;
 /// The same where responses end inside steps. Every token's running sums must then stay in the first-level cache.
-pub(super) const DENSE_STEPS: usize = 12;
+pub(super) const DENSE_STEPS: usize = 16;
 /// Bytes of the student's values in a tile, at most. Memory idles during the other stages, so each must be short.
 const TILE_BYTES: usize = 4096;
 /// Up to this width, padded rows with lengths are read as one long row. Wider ones are better left at their lengths.
 const NARROW_ROW: usize = 2 * STEP;
 /// The most responses that end in a tile.
-const ENDS: usize = 256;
+pub(super) const ENDS: usize = 256;
 /// The most steps that are looked at, kept or not, before the responses that end in them are noted.
 const STRETCH: usize = 2 * STEPS;
 
@@ -63,12 +63,6 @@ impl Tile {
     #[inline(always)]
     pub fn ends(&self) -> &[u32] {
         &self.end_positions[..self.end_count]
-    }
-
-    /// The groups that its responses are finished in. Each prefetches the teacher's side of one step of the next tile.
-    #[inline(always)]
-    pub fn groups(&self) -> usize {
-        self.end_count.div_ceil(GROUP)
     }
 
     /// The position after its last step.
@@ -154,17 +148,18 @@ impl<'a> Planner<'a> {
         (tile.step_count, tile.end_count, tile.tokens, tile.has_bad_mask) = (0, 0, 0, false);
         tile.dense = self.dense;
         match self.inputs.batch.mask.map_or(0, |mask| mask.dtype.size()) {
-            0 => dispatch!(level, simd => self.fill_with::<_, 0>(simd, tile)),
-            1 => dispatch!(level, simd => self.fill_with::<_, 1>(simd, tile)),
-            2 => dispatch!(level, simd => self.fill_with::<_, 2>(simd, tile)),
-            4 => dispatch!(level, simd => self.fill_with::<_, 4>(simd, tile)),
-            _ => dispatch!(level, simd => self.fill_with::<_, 8>(simd, tile)),
+            0 if self.lengths.is_none() => dispatch!(level, simd => self.fill_with::<_, 0, true>(simd, tile)),
+            0 => dispatch!(level, simd => self.fill_with::<_, 0, false>(simd, tile)),
+            1 => dispatch!(level, simd => self.fill_with::<_, 1, false>(simd, tile)),
+            2 => dispatch!(level, simd => self.fill_with::<_, 2, false>(simd, tile)),
+            4 => dispatch!(level, simd => self.fill_with::<_, 4, false>(simd, tile)),
+            _ => dispatch!(level, simd => self.fill_with::<_, 8, false>(simd, tile)),
         }
     }
 
-    /// `MASK` is the size of a mask value, or 0 for no mask.
+    /// `MASK` is the size of a mask value, or 0 for no mask. `ALL_ACTIVE` says that no lengths act as one either.
     #[inline(always)]
-    fn fill_with<S: Simd, const MASK: usize>(&mut self, simd: S, tile: &mut Tile) {
+    fn fill_with<S: Simd, const MASK: usize, const ALL_ACTIVE: bool>(&mut self, simd: S, tile: &mut Tile) {
         while !self.responses.is_empty() && tile.step_count < self.capacity && tile.end_count < ENDS {
             // No more responses than the tile has room for.
             let (first, count) = (self.responses.start, self.responses.len().min(ENDS - tile.end_count));
@@ -176,7 +171,7 @@ impl<'a> Planner<'a> {
             };
             let start = self.planned;
             let (position, tokens_before) = (tile.len(), tile.tokens);
-            let len = self.add_steps::<S, MASK>(
+            let len = self.add_steps::<S, MASK, ALL_ACTIVE>(
                 simd,
                 tile,
                 Span { start: span.start + start, len: span.len - start, ..span },
@@ -186,13 +181,13 @@ impl<'a> Planner<'a> {
 
             let ended = match self.ends {
                 Ends::Even(columns) => {
-                    self.add_ends::<MASK>(tile, stretch, (first..first + count).map(|row| (row + 1) * columns))
+                    self.add_ends::<ALL_ACTIVE>(tile, stretch, (first..first + count).map(|row| (row + 1) * columns))
                 }
                 Ends::Offsets32(offsets) => {
-                    self.add_ends::<MASK>(tile, stretch, offsets[first + 1..][..count].iter().map(offset32))
+                    self.add_ends::<ALL_ACTIVE>(tile, stretch, offsets[first + 1..][..count].iter().map(offset32))
                 }
                 Ends::Offsets64(offsets) => {
-                    self.add_ends::<MASK>(tile, stretch, offsets[first + 1..][..count].iter().map(offset64))
+                    self.add_ends::<ALL_ACTIVE>(tile, stretch, offsets[first + 1..][..count].iter().map(offset64))
                 }
                 Ends::Apart if self.planned < span.len => 0,
                 Ends::Apart => {
@@ -203,21 +198,22 @@ impl<'a> Planner<'a> {
                 }
             };
             if let Layout::Offsets(offsets) = &self.inputs.batch.layout {
-                prefetch(offsets.memory, offsets.offset(0, first + LEAD), ended * offsets.dtype.size());
+                // The planner looks `ENDS` responses ahead, and the prefetch must come well before that.
+                prefetch(offsets.memory, offsets.offset(0, first + 2 * ENDS), ended * offsets.dtype.size());
             }
             self.responses.start += ended;
             tile.end_count += ended;
         }
     }
 
-    #[inline(always)]
-    fn all_active<const MASK: usize>(&self) -> bool {
-        MASK == 0 && self.lengths.is_none()
-    }
-
     /// Keeps the steps of `span` that are not all masked, until the tile or the stretch is full. Returns how many tokens it looked at.
     #[inline(always)]
-    fn add_steps<S: Simd, const MASK: usize>(&mut self, simd: S, tile: &mut Tile, span: Span) -> usize {
+    fn add_steps<S: Simd, const MASK: usize, const ALL_ACTIVE: bool>(
+        &mut self,
+        simd: S,
+        tile: &mut Tile,
+        span: Span,
+    ) -> usize {
         let (batch, mask, mask_bits) = (self.inputs.batch, &self.inputs.mask, self.mask_bits);
         let mut offsets = [batch.student.offset(span.row, span.start), batch.teacher.offset(span.row, span.start)];
         let strides = [STEP * batch.student.dtype.size(), STEP * batch.teacher.dtype.size()];
@@ -225,9 +221,20 @@ impl<'a> Planner<'a> {
         let first_cell = span.row * batch.student.columns + span.start;
         let (mut kept, mut tokens, mut any_bad) = (tile.step_count, tile.tokens, 0);
         let (mut looked, len, capacity) = (0, span.len.min(STRETCH * STEP), self.capacity);
+        if ALL_ACTIVE {
+            // Every whole step is kept, so only a last, partial one needs the loop below.
+            let whole = (len / STEP).min(capacity - kept);
+            for step in &mut tile.all_steps[kept..kept + whole] {
+                *step = Step { offsets, cell: first_cell + looked, active: u64::MAX, bad_mask: 0 };
+                self.inputs.prefetch_start(offsets);
+                looked += STEP;
+                offsets = [offsets[0] + strides[0], offsets[1] + strides[1]];
+            }
+            (kept, tokens) = (kept + whole, tokens + looked as u32);
+        }
         while looked < len && kept < capacity {
             let mut present = u64::MAX >> (looked + STEP).saturating_sub(len);
-            if let Some(lengths) = &self.lengths {
+            if !ALL_ACTIVE && let Some(lengths) = &self.lengths {
                 present &= within_lengths(lengths, batch.student.columns, span.start + looked);
             }
             let (ones, zeros) = if MASK == 0 {
@@ -238,13 +245,11 @@ impl<'a> Planner<'a> {
             let (active, bad_mask) = (ones & present, !(ones | zeros) & present);
             // Written either way, and overwritten if it is not kept: a branch here could not be predicted.
             tile.all_steps[kept] = Step { offsets, cell: first_cell + looked, active, bad_mask };
-            if !self.all_active::<MASK>() {
+            if !ALL_ACTIVE {
                 self.marks[looked / STEP] = Mark { position: (kept * STEP) as u32, tokens_before: tokens, active };
             }
-            let keep = !zeros & present != 0;
-            for (side, offset) in self.inputs.sides.iter().zip(offsets) {
-                side.prefetch_start(std::hint::select_unpredictable(keep, offset, 0));
-            }
+            let keep = ALL_ACTIVE || !zeros & present != 0;
+            self.inputs.prefetch_start(offsets.map(|offset| std::hint::select_unpredictable(keep, offset, 0)));
             kept += usize::from(keep);
             tokens += active.count_ones();
             any_bad |= bad_mask;
@@ -259,7 +264,7 @@ impl<'a> Planner<'a> {
 
     /// Notes those of the `ends` in the long row that lie in the stretch just planned. Returns how many do.
     #[inline(always)]
-    fn add_ends<const MASK: usize>(
+    fn add_ends<const ALL_ACTIVE: bool>(
         &self,
         tile: &mut Tile,
         stretch: Stretch,
@@ -272,7 +277,7 @@ impl<'a> Planner<'a> {
             if distance > stretch.len.min(STRETCH * STEP) {
                 break;
             }
-            (*position, *tokens) = if self.all_active::<MASK>() {
+            (*position, *tokens) = if ALL_ACTIVE {
                 (stretch.position + distance as u32, stretch.tokens_before + distance as u32)
             } else {
                 let (mark, next, within) =

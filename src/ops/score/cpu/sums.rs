@@ -70,10 +70,7 @@ impl RunningSums {
         let (mut totals, mut bounds) = (Totals::new(simd), Bounds::new(simd));
         for (index, (step, later)) in tile.steps().iter().zip(&next.all_steps).enumerate() {
             let (bytes, active) = (inputs.read(dtypes, step), masked.then_some(step.active));
-            inputs.sides[0].prefetch_rest(later.offsets[0], dtypes[0].size());
-            if index >= tile.groups() {
-                inputs.sides[1].prefetch_rest(later.offsets[1], dtypes[1].size());
-            }
+            inputs.prefetch_rest(dtypes, later);
             if shuffled {
                 for half in 0..2 {
                     let (student, teacher) =
