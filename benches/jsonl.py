@@ -3,7 +3,7 @@
     cargo build --release && python benches/jsonl.py
 
 Writes about 1.1 GB of seeded rollouts to a temporary folder, checks that both programs choose the same states,
-and prints the best of several alternating runs. Needs numpy and torch, and Linux for the memory figure.
+and prints the medians of five alternating runs. Needs numpy and torch, and Linux for the memory figure.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 import torch
@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--binary", type=Path, default=Path(__file__).parents[1] / "target/release/frontier-opd")
     parser.add_argument("--megabytes", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="keep the files here, and use them again")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
@@ -109,7 +109,7 @@ def main() -> None:
             start = time.perf_counter()
             expected = select_in_python(large)
             times["json + torch"].append(time.perf_counter() - start)
-            for name, path, threads in 3 * [
+            for name, path, threads in [
                 ("select", large, None),
                 ("one thread", large, 1),
                 ("a tenth", small, None),
@@ -119,15 +119,15 @@ def main() -> None:
                 for ours, theirs in zip(found, expected, strict=path == large):
                     if ours[:2] != theirs[:2] or not abs(ours[2] - theirs[2]) < 1e-5:
                         sys.exit(f"the results differ: {ours} and {theirs}")
-        best = {name: min(seconds) for name, seconds in times.items()}
+        typical = {name: median(seconds) for name, seconds in times.items()}
         size, tenth = large.stat().st_size, small.stat().st_size
         versions = f"Python {platform.python_version()}, torch {torch.__version__}"
         print(f"{size / 1e6:.0f} MB, {os.cpu_count()} cores, {versions}")
         for name in ("json + torch", "select", "one thread"):
-            ratio = best["json + torch"] / best[name]
-            print(f"{name:<14}{best[name]:7.2f} s {size / best[name] / 1e6:7.0f} MB/s {ratio:6.1f}x")
+            ratio = typical["json + torch"] / typical[name]
+            print(f"{name:<14}{typical[name]:7.2f} s {size / typical[name] / 1e6:7.0f} MB/s {ratio:6.1f}x")
         print(f"peak memory of select: {peak_megabytes(args.binary, large):.0f} MB")
-        print(f"{size / tenth:.2f} times the input takes {best['select'] / best['a tenth']:.2f} times the time")
+        print(f"{size / tenth:.2f} times the input takes {typical['select'] / typical['a tenth']:.2f} times the time")
 
 
 if __name__ == "__main__":
