@@ -37,6 +37,7 @@ pub struct Destination {
     writer: BufWriter<Encoder>,
     /// The file being written, and the one that it will replace.
     replacement: Option<(File, TempPath, PathBuf)>,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub(crate) is_terminal: bool,
 }
 
@@ -78,6 +79,7 @@ impl Destination {
     }
 
     /// Whether what is written stays unseen unless `commit` is called.
+    #[cfg(feature = "cli")]
     pub(crate) fn is_held_back(&self) -> bool {
         self.replacement.is_some()
     }

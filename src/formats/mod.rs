@@ -22,6 +22,7 @@ use arrays::Arrays;
 pub use input::{AsInput, Input};
 use source::Content;
 pub(crate) use source::{Source, Stamp, display_name};
+#[cfg(feature = "cli")]
 pub(crate) use storage::temporary_error;
 
 use crate::records::{Decoded, Record, Rules};

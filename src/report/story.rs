@@ -68,6 +68,7 @@ pub(super) struct Story<'a> {
 }
 
 pub(super) struct TrialStory<'a> {
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub index: usize,
     pub bridge: &'a [Said],
     pub sentence: String,
