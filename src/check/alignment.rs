@@ -242,6 +242,11 @@ impl Measures {
         let mut lags: Vec<isize> = rows.iter().filter_map(|row| Lag::own(row)).collect();
         lags.sort_unstable();
         if lags.is_empty() || 2 * lags.len() < rows.len() {
+            // A shift of one token sets each step against its neighbour, which mostly goes the other way.
+            if correlation <= -0.3 {
+                let figures = format!("the sides' steps correlate by {correlation:.2}");
+                return (Kind::ShiftedTeacher, format!("the teacher is likely one token off{place}: {figures}"));
+            }
             let figures = format!("their steps correlate by {correlation:.2}, and no shift mends that");
             return (Kind::UnrelatedSides, format!("the sides are unrelated{place}: {figures}"));
         }
@@ -271,7 +276,8 @@ fn senseless_side(part: &Part, whole: &Measures, author: Side) -> Option<String>
         let first = tokens().next()?.of(side);
         let is_fluent =
             share(other(side), &|value| value < HARD) >= 0.1 && share(other(side), &|value| value >= HARD) >= 0.03;
-        let is_constant = first >= surprise(-0.5) && tokens().all(|token| token.of(side) == first);
+        // A teacher that was shown the answer may rightly be next to 0 throughout.
+        let is_constant = first >= surprise(-0.01) && tokens().all(|token| token.of(side) == first);
         if !is_fluent || !(is_constant || share(side, &|value| value < surprise(-2.0)) <= 0.03) {
             return None;
         }
@@ -284,7 +290,10 @@ fn senseless_side(part: &Part, whole: &Measures, author: Side) -> Option<String>
             Side::Student => mean <= BELOW_CHANCE && author == Side::Student,
         };
         is_senseless.then(|| match is_constant {
-            true => format!("the {side} is constant, about {mean:.1} on every token, as a filled-in value is"),
+            true => {
+                let digits = if mean <= -10.0 { 0 } else { 2 };
+                format!("the {side} is constant, about {mean:.digits$} on every token, as a filled-in value is")
+            }
             false => {
                 format!("the {side} finds no token likely and averages {mean:.1}, as with ids of another vocabulary")
             }
@@ -302,7 +311,7 @@ fn marked_side(part: &Part, whole: &Measures) -> Option<String> {
             value >= MARKER && run.iter().all(|token| token.of(side) == value && token.of(other(side)) < MARKER)
         };
         let value = logp(runs().find(is_marked)?[0].of(side));
-        (whole.count >= FEWEST && runs().filter(is_marked).count() * 10 >= runs().count())
+        ((whole.count >= FEWEST || part.start.is_some()) && runs().filter(is_marked).count() * 10 >= runs().count())
             .then(|| format!("the {side} is constant for long runs, about {value:.0}, as a filled-in value is"))
     })
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::token::{HARD, MARKER, SIDES, SURE, Steps, Token, WINDOW, other};
+use super::token::{HARD, MARKER, SIDES, Steps, Token, WINDOW, other};
 use crate::base::batch::Span;
 use crate::base::simd::dispatch;
 use crate::{DType, HostBatch, HostView, Side, SimdLevel};
@@ -27,6 +27,10 @@ pub(crate) struct Evidence {
     pub(super) padding: u32,
     /// Whether that value is rare in the tokens beside them.
     pub(super) abrupt: bool,
+    /// Whether most of them are at the start.
+    pub(super) leading: bool,
+    /// Whether that value is a marker on both sides, which nothing but padding is.
+    pub(super) marked: bool,
     /// How many tokens are not 0 and are equal on both sides.
     pub(super) ties: u32,
     /// Whether every active value of the student, and of the teacher, is exactly 0.
@@ -60,10 +64,10 @@ impl Evidence {
         let (start, body) = (body.start, &tokens[body]);
         if body.len() < tokens.len() {
             self.padding = (tokens.len() - body.len()) as u32;
-            self.abrupt = match after >= before {
-                true => is_rare(tokens[tokens.len() - 1], body.iter().rev()),
-                false => is_rare(tokens[0], body.iter()),
-            };
+            self.leading = before > after;
+            let value = if self.leading { tokens[0] } else { tokens[tokens.len() - 1] };
+            self.abrupt = if self.leading { is_rare(value, body.iter()) } else { is_rare(value, body.iter().rev()) };
+            self.marked = value.is_unwritten();
         }
         self.sample = if body.len() > EXCERPTS * EXCERPT {
             self.stretch = worst_stretch(body, start);
@@ -131,7 +135,9 @@ fn read_floats(view: &HostView, row: usize, start: usize, out: &mut [f32]) {
 #[inline(always)]
 fn padding<'a>(tokens: impl Iterator<Item = &'a Token>) -> usize {
     let mut tokens = tokens.peekable();
-    let could_pad = |token: &Token| SIDES.iter().all(|&side| token.of(side) == 0 || token.of(side) >= MARKER);
+    let could_pad = |token: &Token| {
+        token.is_unwritten() || SIDES.iter().all(|&side| token.of(side) == 0 || token.of(side) >= MARKER)
+    };
     let Some(first) = tokens.peek().copied().filter(|token| could_pad(token)) else { return 0 };
     let run = tokens.take_while(|&token| token == first).count();
     if run >= WINDOW { run } else { 0 }
@@ -167,7 +173,7 @@ fn is_odd(sample: &[Token]) -> bool {
     let mut odd = has_unlikely_zeros(sample, 1, 8);
     for piece in 0..pieces {
         let tokens = &sample[piece * (sample.len() - 1) / pieces..=(piece + 1) * (sample.len() - 1) / pieces];
-        let is_dull = || tokens.iter().all(|token| SIDES.iter().all(|&side| token.of(side) <= SURE));
+        let is_dull = || tokens.iter().all(|token| token.is_sure());
         odd |= Steps::along(tokens).correlation() < APART && !is_dull();
     }
     odd
@@ -181,7 +187,9 @@ fn worst_stretch(tokens: &[Token], offset: usize) -> Option<Box<Stretch>> {
         let end = tokens.len().min(first + BLOCK);
         let block = &tokens[end - BLOCK..end];
         let steps = Steps::along(block);
-        let is_bad = (steps.are_comparable() && steps.correlation() < APART) || has_unlikely_zeros(block, 3, 5);
+        let is_apart = steps.are_comparable() && steps.correlation() < APART;
+        let is_marked = |&side: &Side| block.iter().all(|token| token.of(side) >= MARKER);
+        let is_bad = is_apart || has_unlikely_zeros(block, 3, 5) || SIDES.iter().any(is_marked);
         if excess <= 0 {
             (start, excess) = (first, 0);
         }

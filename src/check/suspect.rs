@@ -50,7 +50,7 @@ impl<'a> Batch<'a> {
             zeros::padding(members, findings);
             let parts = Parts::new(members);
             let whole = Part::new(members.iter().map(Member::evidence), false);
-            parts.search(&|part| zeros::filled(part, &whole), all_zeros.clone(), findings);
+            parts.search(&|part| zeros::filled(part, &whole, *author), all_zeros.clone(), findings);
             parts.search(&|part| alignment::fault(part, *author), all_zeros, findings);
         }
         trials::repeats(self.trials, findings);

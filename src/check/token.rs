@@ -59,6 +59,18 @@ impl Token {
         i16::from(self.of(side)) - i16::from(before.of(side))
     }
 
+    /// Whether both models are all but sure of it.
+    #[inline(always)]
+    pub fn is_sure(self) -> bool {
+        SIDES.iter().all(|&side| self.of(side) <= SURE)
+    }
+
+    /// Whether both sides put it so far below chance that neither model can have written it.
+    #[inline(always)]
+    pub fn is_unwritten(self) -> bool {
+        SIDES.iter().all(|&side| self.of(side) >= surprise(-15.0))
+    }
+
     /// Whether `side` is exactly 0 although the other finds the token hard.
     #[inline(always)]
     pub fn is_unlikely_zero(self, side: Side) -> bool {

@@ -6,7 +6,7 @@ use hashbrown::HashSet;
 
 use super::findings::{Findings, Kind};
 use super::parts::{Member, Part, files};
-use super::token::{BRIEF, HARD, SIDES, SURE, WINDOW, other, shape};
+use super::token::{BRIEF, HARD, SIDES, SURE, Token, WINDOW, other, shape, surprise};
 use crate::Side;
 use crate::base::text::counted;
 
@@ -31,6 +31,12 @@ fn is_coarse(batch: &[&[Member]], side: Side) -> bool {
     zeros * 20 > tokens
 }
 
+/// Whether the models are sure of every token, and some values show it by being just below 0.
+fn is_all_sure(batch: &[&[Member]]) -> bool {
+    let mut tokens = batch.iter().copied().flatten().flat_map(|member| &member.evidence().sample);
+    tokens.clone().any(|&token| token != Token::ZERO) && tokens.all(|token| token.is_sure())
+}
+
 /// The number of tasks. A response with no task stands for one.
 fn tasks<'a>(members: impl Iterator<Item = &'a Member<'a>>) -> usize {
     members.enumerate().map(|(index, member)| member.task.ok_or(index)).collect::<HashSet<_>>().len()
@@ -44,7 +50,8 @@ pub(super) fn whole_responses(members: &[Member], batch: &[&[Member]], findings:
     if !members.iter().any(|member| member.evidence().zeros.contains(&true)) {
         return blamed;
     }
-    let fine_sides: Vec<Side> = SIDES.into_iter().filter(|&side| !is_coarse(batch, side)).collect();
+    let all_sure = is_all_sure(batch);
+    let fine_sides: Vec<Side> = SIDES.into_iter().filter(|&side| !all_sure && !is_coarse(batch, side)).collect();
     let is_blank = |member: &Member| member.evidence().zeros == [true; 2] && member.response.tokens >= WINDOW as u32;
     let blanks = || members.iter().filter(|member| is_blank(member));
     let many_blanks = !fine_sides.is_empty() && blanks().count() >= 6 && tasks(blanks()) >= 2;
@@ -86,6 +93,11 @@ struct Tally {
 }
 
 impl Tally {
+    fn add(&mut self, surprise: u8) {
+        self.tokens += 1;
+        self.zeros += u32::from(surprise == 0);
+    }
+
     fn share(self) -> f32 {
         self.zeros as f32 / self.tokens.max(1) as f32
     }
@@ -104,9 +116,33 @@ fn knows_more(part: &Part, side: Side) -> bool {
     values.clone().filter(|&value| value <= SURE).count() * 4 > values.count()
 }
 
+/// Whether the zeros of the side that wrote the tokens are those of top-p, which leaves a likely token alone in the
+/// nucleus. They then take in most tokens that the other side finds easy. Its other values are not just below 0, and
+/// lie in both halves of the responses.
+fn is_top_p(part: &Part, author: Side) -> bool {
+    let (mut sure, mut easy) = (Tally::default(), Tally::default());
+    let (mut below_zero, mut just_below) = ([0; 2], 0);
+    for row in &part.rows {
+        for (at, token) in row.iter().enumerate() {
+            let value = token.of(author);
+            below_zero[at * 2 / row.len()] += u32::from(value > 0);
+            just_below += u32::from((1..=surprise(-0.005)).contains(&value));
+            match token.of(other(author)) {
+                ..=SURE => sure.add(value),
+                HARD.. => {}
+                _ => easy.add(value),
+            }
+        }
+    }
+    let all_below = below_zero[0] + below_zero[1];
+    let is_spread = below_zero.iter().all(|&count| count * 25 > all_below);
+    sure.share() >= 0.9 && easy.share() >= 0.6 && is_spread && just_below * 25 <= all_below
+}
+
 /// Finds a side that is exactly 0, in a part of `whole`, without regard to how hard the other side finds the token.
-pub(super) fn filled(part: &Part, whole: &Part) -> Option<(Kind, String)> {
-    let is_excused = |side| knows_more(part, side) || knows_more(whole, side);
+pub(super) fn filled(part: &Part, whole: &Part, author: Side) -> Option<(Kind, String)> {
+    let explains = |part, side| knows_more(part, side) || (side == author && is_top_p(part, side));
+    let is_excused = |side| explains(part, side) || explains(whole, side);
     let particulars = SIDES.into_iter().find_map(|side| filled_side(part, side).filter(|_| !is_excused(side)))?;
     Some((Kind::FilledZeros, particulars))
 }
@@ -128,8 +164,7 @@ fn filled_side(part: &Part, side: Side) -> Option<String> {
             }
             let (value, is_hard) = (row[at].of(side), row[at].of(other(side)) >= HARD);
             let tally = if is_hard { &mut hard[quarter] } else { &mut easy[quarter] };
-            tally.tokens += 1;
-            tally.zeros += u32::from(value == 0);
+            tally.add(value);
         }
     }
     let all_hard = Tally::total(&hard);
@@ -138,7 +173,12 @@ fn filled_side(part: &Part, side: Side) -> Option<String> {
         hard.zeros >= 20 && hard.share() >= least && hard.share() >= 0.45 * easy.share()
     };
     let in_quarter = (0..QUARTERS).any(|quarter| is_filled(hard[quarter], easy[quarter], 0.5));
-    if !in_quarter && !is_filled(all_hard, Tally::total(&easy), 0.2) {
+    // A side that tells -0.001 from 0 is seldom exactly 0, so there fewer zeros suffice if they ignore the other side.
+    let all_easy = Tally::total(&easy);
+    let values = || part.rows.iter().copied().flatten().map(|token| token.of(side));
+    let is_fine = || values().filter(|&value| value == 1).count() * 50 >= values().count();
+    let is_blind = (0.75..1.33).contains(&(all_hard.share() / all_easy.share()));
+    if !in_quarter && !is_filled(all_hard, all_easy, if is_blind && is_fine() { 0.1 } else { 0.2 }) {
         return None;
     }
     let place = match (part.start, hard[0].share() - hard[QUARTERS - 1].share()) {
@@ -151,30 +191,41 @@ fn filled_side(part: &Part, side: Side) -> Option<String> {
     Some(format!("the {side} is exactly 0 on {percent:.0}% of the tokens where the {other} is below -1{place}"))
 }
 
-/// Finds rows that were filled out to a common width. A format's sure ending also makes a run, but at any width.
+/// Finds rows that were filled out.
 pub(super) fn padding(members: &[Member], findings: &mut Findings) {
-    let mut runs: Vec<&Member> = members.iter().filter(|member| member.evidence().padding > 0).collect();
+    let runs: Vec<&Member> = members.iter().filter(|member| member.evidence().padding > 0).collect();
+    let marked: Vec<&Member> = runs.iter().copied().filter(|member| member.evidence().marked).collect();
+    let padded = filled_to_one_width(members, runs).unwrap_or(marked);
+    if let Some(first) = padded.first() {
+        let (padding, tokens) = (first.evidence().padding, first.response.tokens);
+        findings.add(Kind::UnmaskedPadding, padded.len(), &first.response.place, || {
+            format!("{padding} of its {tokens} active tokens look like padding: one value on each side, at an end")
+        });
+    }
+}
+
+/// The `runs` that fill rows out to a common width. A format's sure ending also makes a run, but at any width.
+fn filled_to_one_width<'m, 'a>(members: &[Member], mut runs: Vec<&'m Member<'a>>) -> Option<Vec<&'m Member<'a>>> {
     let widths: HashSet<u32> = runs.iter().map(|member| member.response.tokens).collect();
     let as_wide = members.iter().filter(|member| widths.contains(&member.response.tokens)).count();
     let with_runs = runs.len();
     runs.retain(|member| member.evidence().abrupt);
     if runs.len() * 2 < with_runs || runs.len() * 3 < as_wide {
-        return;
+        return None;
     }
-    let (count, mut seen) = (runs.len(), HashSet::new());
-    runs.retain(|member| seen.insert((member.response.tokens, &member.evidence().sample)));
-    let lengths: HashSet<u32> = runs.iter().map(|member| member.evidence().padding).collect();
-    let is_long = lengths.iter().all(|&length| length >= 32);
-    if runs.len() < 4 || !(lengths.len() >= 4 || (is_long && tasks(runs.iter().copied()) >= 2)) {
-        return;
+    let mut seen = HashSet::new();
+    let is_new = |member: &&Member<'a>| seen.insert((member.response.tokens, &member.evidence().sample));
+    let distinct: Vec<&Member> = runs.iter().copied().filter(is_new).collect();
+    let lengths: HashSet<u32> = distinct.iter().map(|member| member.evidence().padding).collect();
+    // A long run before a few tokens may be the sure opening of a format, such as a tool call.
+    let is_opening = |member: &&Member| member.evidence().leading && member.evidence().sample.len() < 2 * WINDOW;
+    let is_long = lengths.iter().all(|&length| length >= 32) && !distinct.iter().all(is_opening);
+    if distinct.len() < 4 || !(lengths.len() >= 4 || (is_long && tasks(distinct.iter().copied()) >= 2)) {
+        return None;
     }
     // Neighbours whose runs are short and of one length may be one response that drifts as it is repeated.
     let size = |member: &Member| (member.response.tokens, member.evidence().padding);
-    let pairs = || runs.windows(2).filter(|pair| is_long || size(pair[0]) != size(pair[1]));
-    if pairs().filter(|pair| pair[0].response.tokens == pair[1].response.tokens).count() * 5 >= pairs().count() * 3 {
-        let (tokens, padding) = size(runs[0]);
-        findings.add(Kind::UnmaskedPadding, count, &runs[0].response.place, || {
-            format!("{padding} of its {tokens} active tokens look like padding: one value on each side, at an end")
-        });
-    }
+    let pairs = || distinct.windows(2).filter(|pair| is_long || size(pair[0]) != size(pair[1]));
+    let as_wide = pairs().filter(|pair| pair[0].response.tokens == pair[1].response.tokens).count();
+    (as_wide * 5 >= pairs().count() * 3).then_some(runs)
 }

@@ -167,6 +167,70 @@ fn a_marker_on_one_side_is_a_fault() {
     pipe("select -", padded).fails(&["look like padding"]);
 }
 
+/// Puts these values in a row, all of them active.
+fn set_sides(row: &mut Value, student: &[f64], teacher: &[f64]) {
+    let row = row.as_object_mut().unwrap();
+    row.retain(|field, _| field != "mask" && field != "token_ids");
+    row.extend(response(student, teacher).as_object().unwrap().clone());
+}
+
+fn values(list: &Value) -> Vec<f64> {
+    list.as_array().unwrap().iter().map(|value| value.as_f64().unwrap()).collect()
+}
+
+#[test]
+fn markers_are_found_in_one_row_and_inside_a_long_one() {
+    for marker in [-20.0, -100.0] {
+        let padded = in_row(1, |row| {
+            let [student, teacher] =
+                ["student_logp", "teacher_logp"].map(|side| [values(&row[side]), vec![marker; 9]].concat());
+            set_sides(row, &student, &teacher);
+        });
+        finds("check -", &padded, false, &[("unmasked_padding", 1)]);
+    }
+    let joined = |side: &str| load(ROLLOUTS).iter().flat_map(|row| values(&row[side])).collect::<Vec<_>>();
+    let (student, mut teacher) = (joined("student_logp"), joined("teacher_logp"));
+    pipe("select -", in_row(1, |row| set_sides(row, &student, &teacher))).ok();
+    teacher[1500..1900].fill(-100.0);
+    pipe("select -", in_row(1, |row| set_sides(row, &student, &teacher))).fails(&["line 2", "about -100"]);
+}
+
+#[test]
+fn a_constant_near_zero_and_sparse_zeros_are_faults() {
+    let constant = altered(|_, row| row["teacher_logp"].as_array_mut().unwrap().fill((-0.1).into()));
+    pipe("select -", constant).fails(&["the teacher is constant"]);
+    for side in ["student_logp", "teacher_logp"] {
+        let sparse = altered(|_, row| {
+            row[side].as_array_mut().unwrap().iter_mut().skip(4).step_by(5).for_each(|value| *value = 0.into())
+        });
+        pipe("select -", sparse).fails(&["--allow filled_zeros"]);
+    }
+}
+
+/// As with a tool call that both models have learned, recorded in bf16.
+#[test]
+fn a_format_that_both_models_are_sure_of_is_right() {
+    let action = |index: usize| [-0.02 * (1 + index % 50) as f64, -0.3];
+    let call = |index: usize| [&[0.0; 41][..], &action(index)].concat();
+    pipe("select -", altered(|index, row| set_sides(row, &call(index), &call(index + 1)))).ok();
+    let padded = |index: usize| [&action(index)[..], &[0.0; 41]].concat();
+    pipe("select -", altered(|index, row| set_sides(row, &padded(index), &padded(index + 1)))).fails(&["padding"]);
+
+    let teacher = |index: usize| [&[-0.008 * (index % 2) as f64][..], &[0.0; 11]].concat();
+    pipe("select -", altered(|index, row| set_sides(row, &[0.0; 12], &teacher(index)))).ok();
+}
+
+/// A small nucleus gives exactly 0 to any token above one half, which the teacher may well find hard.
+#[test]
+fn top_p_is_a_note_however_small_the_nucleus() {
+    let top_p = altered(|_, row| {
+        let gained = values(&row["student_logp"]).into_iter().map(|value| value + 2f64.ln());
+        row["student_logp"] = gained.map(|value| if value < -0.05 { value } else { 0.0 }).collect();
+    });
+    let (passed, found) = findings("check -", &top_p);
+    assert!(passed && found.contains(&("renormalised".into(), 275)), "{found:?}");
+}
+
 /// At the first step of self-distillation, sampling differs from scoring by rounding, and two scorings do not.
 #[test]
 fn equal_sides_in_trials_are_right_if_the_models_are_copies() {
