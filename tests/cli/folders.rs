@@ -20,7 +20,7 @@ fn every_command_takes_a_folder_with_the_rules_of_its_run() {
         ("select run/ --budget 3", "select ROLLOUTS --budget 3"),
         ("accept run", "accept ROLLOUTS TRIALS --margin 0.2"),
         ("accept run --margin 0", "accept ROLLOUTS TRIALS"),
-        ("pool run", "pool ROLLOUTS TRIALS --margin 0.2"),
+        ("pool run", "pool run/rollouts.jsonl run/trials.jsonl --margin 0.2"),
         ("report run", "report ROLLOUTS TRIALS --budget 2 --margin 0.2"),
         ("explain run", "explain ROLLOUTS TRIALS --budget 2 --margin 0.2"),
     ] {
