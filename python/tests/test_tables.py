@@ -126,3 +126,19 @@ def test_a_flipped_bit_in_a_page_with_a_checksum_is_damage(tmp_path):
     path.write_bytes(path.read_bytes().replace(struct.pack("<d", -2.5), struct.pack("<d", -2.75)))
     with pytest.raises(ValueError, match="damaged"):
         fo.read_rollouts(path, needs="scores")
+
+
+def test_a_panic_in_apaches_reader_is_an_error_and_is_not_printed(tmp_path, capfd):
+    path = tmp_path / "r.parquet"
+    sides = {"student_logp": [[-1.0, -2.0], [-3.0]] * 9, "teacher_logp": [[-1.0, -2.5], [-3.0]] * 9}
+    table = pa.table(sides | {"task": ["a", "b"] * 9, "mask": [[True, False], [True]] * 9})
+    pq.write_table(table, path, compression="none", store_schema=False, write_statistics=False)
+    whole, errors = path.read_bytes(), []
+    for at in range(len(whole)):
+        path.write_bytes(whole[:at] + b"\0" + whole[at + 1 :])
+        try:
+            fo.read_rollouts(path, needs="scores")
+        except ValueError as error:
+            errors.append(str(error))
+    assert any("its parts contradict each other" in error for error in errors)
+    assert capfd.readouterr().err == ""

@@ -1,10 +1,11 @@
 //! Arrow record batches, from an IPC file or stream or from the caller, as columns.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::io::BufReader;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, Once};
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{self, ArrowTemporalType, DecimalType};
@@ -29,9 +30,22 @@ pub(crate) type Batches = Box<dyn Iterator<Item = Result<RecordBatch, ArrowError
 /// The name of Arrow's extension type for text that holds JSON.
 pub(super) const JSON_TYPE: &str = "arrow.json";
 
-/// Runs a call of Apache's crates, which panic on some damaged files.
+/// Runs a call of Apache's crates, which panic on some damaged files. Such a panic is an error, and is not printed.
 pub(super) fn guarded<T, E: ToString>(call: impl FnOnce() -> Result<T, E>) -> Result<T, String> {
-    match catch_unwind(AssertUnwindSafe(call)) {
+    thread_local!(static IS_GUARDED: Cell<bool> = const { Cell::new(false) });
+    static QUIET: Once = Once::new();
+    QUIET.call_once(|| {
+        let print = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            if !IS_GUARDED.get() {
+                print(panic);
+            }
+        }));
+    });
+    let was_guarded = IS_GUARDED.replace(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(call));
+    IS_GUARDED.set(was_guarded);
+    match outcome {
         Ok(result) => result.map_err(|error| error.to_string()),
         Err(_) => Err("its parts contradict each other".into()),
     }
