@@ -5,7 +5,7 @@ use hashbrown::HashSet;
 use super::Response;
 use super::findings::{Findings, Kind};
 use super::parts::{Member, files};
-use super::token::{SIDES, Token, logp, other, surprise};
+use super::token::{JUST_BELOW_ZERO, SIDES, Token, logp, other, surprise};
 use crate::Side;
 
 /// A habit is not noted on fewer distinct responses than this.
@@ -84,7 +84,7 @@ fn renormalised(responses: &[&Response], author: Side) -> Option<String> {
         tokens().filter(|token| values.contains(&token.of(side))).count() as f64 / tokens().count() as f64
     };
     let (zeros, other_zeros) = (share(author, 0..=0), share(other(author), 0..=0));
-    let (just_below, further) = (share(author, 1..=surprise(-0.005)), share(author, surprise(-0.1)..=u8::MAX));
+    let (just_below, further) = (share(author, JUST_BELOW_ZERO), share(author, surprise(-0.1)..=u8::MAX));
     (zeros >= 0.1 && zeros >= 3.0 * other_zeros && just_below <= 0.02 * zeros && further >= 0.1).then(|| {
         let (zeros, other_zeros, other) = (100.0 * zeros, 100.0 * other_zeros, other(author));
         format!("{zeros:.0}% of the {author}'s values are exactly 0, against {other_zeros:.0}% of the {other}'s, and hardly any are just below 0")

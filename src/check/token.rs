@@ -1,5 +1,7 @@
 //! A token's two log-probs in two bytes, and the measures that the tests of the sides share.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Side;
@@ -10,6 +12,8 @@ pub(super) const SIDES: [Side; 2] = [Side::Student, Side::Teacher];
 pub(super) const HARD: u8 = surprise(-1.0);
 /// A model is all but sure of a token at this surprise or less.
 pub(super) const SURE: u8 = surprise(-0.15);
+/// Values that are just below 0. Top-p leaves hardly any: it turns them into exactly 0.
+pub(super) const JUST_BELOW_ZERO: RangeInclusive<u8> = 1..=surprise(-0.005);
 /// At this surprise or more, a value that repeats is a marker such as -100 and no model's opinion.
 pub(super) const MARKER: u8 = surprise(-50.0);
 

@@ -6,7 +6,7 @@ use hashbrown::HashSet;
 
 use super::findings::{Findings, Kind};
 use super::parts::{Member, Part, files};
-use super::token::{BRIEF, HARD, SIDES, SURE, Token, WINDOW, other, shape, surprise};
+use super::token::{BRIEF, HARD, JUST_BELOW_ZERO, SIDES, SURE, Token, WINDOW, other, shape};
 use crate::Side;
 use crate::base::text::counted;
 
@@ -126,7 +126,7 @@ fn is_top_p(part: &Part, author: Side) -> bool {
         for (at, token) in row.iter().enumerate() {
             let value = token.of(author);
             below_zero[at * 2 / row.len()] += u32::from(value > 0);
-            just_below += u32::from((1..=surprise(-0.005)).contains(&value));
+            just_below += u32::from(JUST_BELOW_ZERO.contains(&value));
             match token.of(other(author)) {
                 ..=SURE => sure.add(value),
                 HARD.. => {}
