@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peers import OURS, Contenders, event_times, fastest, race, wall_times
+from peers import OURS, Contenders, event_times, fastest, race, ratios, wall_times
 from torch import Tensor
 
 import frontier_opd.torch as fot
@@ -102,8 +102,7 @@ def measure(case: str, contenders: Contenders, rounding: float, gpu: bool, runs:
             for pieces in zip(found.split(EAGER_ROWS), wanted.split(EAGER_ROWS), strict=True):
                 torch.testing.assert_close(*pieces, atol=1e-3, rtol=rounding, msg=f"{name} disagrees")
     seconds = race(contenders, event_times if gpu else wall_times, runs)
-    ratios = "".join(f"  {name} {own / seconds[OURS]:.2f}x" for name, own in seconds.items() if name != OURS)
-    print(f"{case:<40}{seconds[OURS] * 1e3:>8.2f} ms{ratios}", file=sys.stderr)
+    print(f"{case:<40}{seconds[OURS] * 1e3:>8.2f} ms{ratios(seconds)}", file=sys.stderr)
     return {"case": case, "seconds": seconds}
 
 

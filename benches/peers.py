@@ -215,6 +215,11 @@ def measure(case: str, gpu: bool, runs: int) -> dict[str, Any]:
     return result
 
 
+def ratios(seconds: dict[str, float]) -> str:
+    """Each peer's time as a multiple of ours, as text."""
+    return "".join(f"  {name} {own / seconds[OURS]:.2f}x" for name, own in seconds.items() if name != OURS)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -228,9 +233,8 @@ def main() -> None:
         result = measure(case, args.device == "cuda", args.runs)
         print(json.dumps(result), flush=True)
         seconds = result["seconds"]
-        ratios = "".join(f"  {name} {own / seconds[OURS]:.2f}x" for name, own in seconds.items() if name != OURS)
         host = f" ({result['host_seconds'][OURS] * 1e6:.1f} us on the host)" if "host_seconds" in result else ""
-        print(f"{case:<30}{seconds[OURS] * 1e6:>10.1f} us{host}{ratios}", file=sys.stderr)
+        print(f"{case:<30}{seconds[OURS] * 1e6:>10.1f} us{host}{ratios(seconds)}", file=sys.stderr)
 
 
 if __name__ == "__main__":
