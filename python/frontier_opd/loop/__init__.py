@@ -7,7 +7,7 @@ rules in `episode`. So a run carries on in one way, after an exception or in a n
 
 from .gym import GymEnvironment, GymObservation
 from .options import Options
-from .protocols import Context, Environment, Model, Response, Step, Turn
+from .protocols import Context, ContextFull, Environment, Logits, Model, Response, Scored, Step, Turn
 from .result import LoopResult, Spent
 from .runner import BridgeLoop
 from .selector import RandomSelector
@@ -15,14 +15,17 @@ from .selector import RandomSelector
 __all__ = [
     "BridgeLoop",
     "Context",
+    "ContextFull",
     "Environment",
     "GymEnvironment",
     "GymObservation",
+    "Logits",
     "LoopResult",
     "Model",
     "Options",
     "RandomSelector",
     "Response",
+    "Scored",
     "Spent",
     "Step",
     "Turn",

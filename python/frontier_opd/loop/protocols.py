@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
@@ -18,6 +18,42 @@ RESERVED = frozenset(
     | {"action", "token_ids", "mask", "student_logp", "teacher_logp"}
 )
 """The fields of a saved response that the loop writes itself."""
+
+Logits = Callable[[], Any]
+"""Returns a model's logits for one response, as an array or tensor of `[tokens, vocabulary]`.
+
+Row `i` is the distribution from which token `i` came, at temperature 1 and without constraints. It is a function so
+that a model can keep only its last hidden states, and apply its output layer when the loop asks.
+"""
+
+
+class ContextFull(Exception):
+    """Raised by a model's `respond`, `score` or `prompt_ids` when some of the contexts do not fit in the model.
+
+    The loop ends those episodes, counts them, and asks again for the others.
+
+    Args:
+        indices: The places, in the call's list of contexts, of those that do not fit.
+        message: What did not fit, such as the number of tokens and the model's limit.
+    """
+
+    def __init__(self, indices: Iterable[int], message: str = "the model's context is full") -> None:
+        self.indices = sorted(set(map(operator.index, indices)))
+        self.message = message
+        super().__init__(self.indices, message)
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True)
+class Scored:
+    """What `score` returns for a response, in place of the bare log-probs, when its context `wants_logits`."""
+
+    logp: Sequence[float]
+    """The log-prob of each token."""
+    logits: Logits
+    """The logits from the same forward pass."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +72,10 @@ class Response:
     """From the teacher: end the bridge after this turn, although K allows more."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     """JSON values to save with the response, such as its text."""
+    truncated: bool = False
+    """The response was cut off at the model's limit of new tokens. It is played all the same, marked and counted."""
+    logits: Logits | None = field(default=None, compare=False, repr=False)
+    """With `logp`, when the context `wants_logits`: the logits from the same forward passes. They are never saved."""
 
     def __post_init__(self) -> None:
         """Refuse now what could not be scored or saved later."""
@@ -110,6 +150,13 @@ class Context(Generic[Observation]):
     """The episode's earlier turns, whoever played them."""
     observation: Observation
     """What this turn sees."""
+    turn_key: str = ""
+    """Names this turn within the run, whatever the timing: by its task, trajectory, turn and any trial's start.
+
+    A model that seeds each turn's draws with it gives the same response whatever shared the batch.
+    """
+    wants_logits: bool = False
+    """The run ranks by the reverse KL or by entropy, so give this turn's logits along with its log-probs."""
 
 
 class Environment(Protocol[Observation]):
@@ -128,9 +175,10 @@ class Environment(Protocol[Observation]):
 class Model(Protocol[Observation]):
     """A student or a teacher. The two share a tokenizer.
 
-    Two more members are optional. `prompt_ids(contexts)` returns the tokens that the model reads before each
-    response; the student's are saved for training. With `scores_trajectories = True`, `score` is not called until
-    an episode is over, and then gets all its turns in order, in one call with the others that ended in that round.
+    These members are optional. `start_run()` is called once as each run starts. `tokens_read` is a running count, of
+    which the run's share goes into its metrics. `prompt_ids(contexts)` returns the tokens that the model reads before
+    each response; the student's are saved for training. With `scores_trajectories = True`, `score` is not called
+    until an episode is over, and then gets all its turns in order, in one call with others that have ended.
     """
 
     def respond(self, contexts: Sequence[Context[Observation]]) -> Sequence[Response]:
