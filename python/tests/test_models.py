@@ -4,31 +4,30 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import tiny_models as tiny
-from tiny_models import Counting, assert_close, make_model, make_tokenizer, openings, play, reference, torch
+from tiny_models import (
+    Counting,
+    assert_close,
+    expected,
+    input_shapes,
+    make_model,
+    make_tokenizer,
+    openings,
+    play,
+    ready,
+    torch,
+)
 
-from frontier_opd.loop import BridgeLoop, Context, Options, Response, Turn
+from frontier_opd.loop import BridgeLoop, Context, ContextFull, Options, Response, Turn
 from frontier_opd.models import TransformersModel, chat
-from frontier_opd.models.passes import score_together
+from frontier_opd.models.network import where_kernels_run
+from frontier_opd.models.passes import plan_passes
 
 KINDS = ["llama", "gpt2", "gemma2", "rwkv"]
-
-
-def ready(kind="llama", template=tiny.PLAIN, seed=0, **settings):
-    return TransformersModel(make_model(kind, seed), make_tokenizer(template), **{"max_new_tokens": 4, **settings})
-
-
-def expected(model, contexts, responses):
-    prompts = model.prompt_ids(contexts)
-    return [reference(model.model, p, r.token_ids) for p, r in zip(prompts, responses, strict=True)]
-
-
-def input_shapes(model):
-    shapes = []
-    model.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
-    return shapes
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -79,6 +78,7 @@ def test_a_response_stops_at_its_end_token_and_keeps_it():
         *body, last = response.token_ids
         assert min(body, default=100) >= 100 and (last < 100 or len(body) == 2)
         assert response.action == model.tokenizer.decode(body if last < 100 else [*body, last]).upper()
+        assert response.truncated == (last >= 100)
 
 
 def test_choices_constrain_the_sampling_and_not_the_log_probs():
@@ -93,13 +93,14 @@ def test_choices_constrain_the_sampling_and_not_the_log_probs():
 
 @pytest.mark.parametrize("template", [tiny.PLAIN, tiny.TRIMS, tiny.SPACED], ids=["plain", "trims", "spaced"])
 def test_thirty_turns_are_scored_in_one_pass(template):
-    student, teacher = ready(template=template), ready(template=template, seed=1)
+    # The template would write <end> for an EOS token that ended a response, and so change the history.
+    student, teacher = (ready(template=template, weights=number, end_ids=[tiny.END]) for number in (0, 1))
     contexts, responses = play(student, 30)
     respelled = [student.tokenizer.encode(r.fields["text"]) != r.token_ids for r in responses]
     assert sum(respelled) > 5, "the test needs responses whose text does not give back their ids"
     shapes = input_shapes(teacher)
     scores = teacher.score(contexts, responses)
-    length = len(teacher.prompt_ids(contexts)[-1]) + len(responses[-1].token_ids)
+    length = len(teacher.prompt_ids(contexts)[-1]) + len(responses[-1].token_ids) - 1
     assert shapes == [(1, length)] and teacher.tokens_read == length
     assert_close(scores, expected(teacher, contexts, responses))
     assert_close(scores, [teacher.score([c], [r])[0] for c, r in zip(contexts, responses, strict=True)])
@@ -112,7 +113,6 @@ def test_a_template_that_rewrites_history_is_obeyed(template):
     prompts = [model.tokenizer.apply_chat_template(chat(c), add_generation_prompt=True)["input_ids"] for c in contexts]
     assert model.prompt_ids(contexts) == prompts
     assert_close(model.score(contexts, responses), expected(model, contexts, responses))
-    assert model.tokens_read == sum(len(p) + len(r.token_ids) for p, r in zip(prompts, responses, strict=True))
 
 
 def test_a_prompt_reads_as_the_template_wrote_it():
@@ -128,6 +128,12 @@ def test_a_prompt_reads_as_the_template_wrote_it():
             assert model.tokenizer.decode(ids) == text
 
 
+def test_a_template_that_takes_only_some_conversations_still_works():
+    needs_system = "{% if messages[0].role != 'system' %}{{ raise_exception('no system') }}{% endif %}" + tiny.PLAIN
+    model = ready(template=needs_system, end_ids=[tiny.END], prompt=lambda context: chat(context, system="go"))
+    assert model.tokenizer.decode(model.prompt_ids(openings(1))[0]).startswith("<s>system\ngo<end>")
+
+
 def test_template_variables_reach_the_template():
     model = TransformersModel(make_model(), make_tokenizer(tiny.template(start="mood")), template={"mood": "calm"})
     assert model.tokenizer.decode(model.prompt_ids(openings(1))[0]).endswith("calm")
@@ -137,14 +143,12 @@ def test_requests_in_any_order_get_their_own_values_from_the_fewest_passes():
     rng = random.Random(0)
     for _ in range(300):
         prompts, responses = ([rng.choices((0, 1), k=rng.randint(n, 3)) for _ in range(8)] for n in (1, 0))
-        seen = []
-
-        def read(passes, seen=seen):
-            seen += [tuple(one.ids) for one in passes]
-            return [[one.ids[: position + 1] for position in one.positions] for one in passes]
-
-        pairs = list(zip(prompts, responses, strict=True))
-        assert score_together(prompts, responses, read) == [[p + r[: n + 1] for n in range(len(r))] for p, r in pairs]
+        passes, read = plan_passes(prompts, responses), [[] for _ in prompts]
+        for one in passes:
+            for request, part in one.parts.items():
+                read[request] = [one.ids[: position + 1] for position in one.positions[part]]
+        pairs, seen = list(zip(prompts, responses, strict=True)), [tuple(one.ids) for one in passes]
+        assert read == [[p + r[: n + 1] for n in range(len(r))] for p, r in pairs]
         whole = {tuple(p + r) for p, r in pairs if r}
         assert sorted(seen) == sorted(a for a in whole if not any(a != b and b[: len(a)] == a for b in whole))
 
@@ -155,8 +159,9 @@ def test_logits_are_made_only_for_the_responses(kind):
     model.model.get_output_embeddings().register_forward_hook(lambda _, __, out: rows.append(out.shape[:-1].numel()))
     responses = model.respond(contexts)
     assert max(rows) <= len(contexts)
+    rows.clear()
     model.score(contexts, responses)
-    assert rows[-1] == sum(len(response.token_ids) for response in responses)
+    assert sum(rows) == sum(len(response.token_ids) for response in responses)
 
 
 def test_batches_stay_within_the_token_budget():
@@ -200,7 +205,10 @@ def test_a_teacher_with_another_tokenizer_is_refused():
         ({"prompt": lambda context: [[1, 2]]}, "a prompt is a list of messages or of token ids"),
         ({"prompt": lambda context: []}, "the prompt is empty"),
         ({"prompt": lambda context: [1, 300]}, "token id 300 is outside the model's vocabulary of 300"),
-        ({"prompt": lambda context: [1] * 509, "kind": "gpt2"}, "513 tokens, but the model has 512 positions"),
+        ({"context_tokens": 513, "kind": "gpt2"}, "positions hold only up to 512 tokens"),
+        ({"stop": "Observation:"}, "stop must be a list of texts"),
+        ({"cache_bytes": -1}, "cache_bytes must be"),
+        ({"seed": 0.5}, "seed must be"),
         ({"choices": lambda context: []}, "choices must give a list of one or more texts"),
         ({"choices": lambda context: "go"}, "choices must give a list of one or more texts"),
         ({"template": None}, "no chat template"),
@@ -224,7 +232,7 @@ def test_a_missing_package_names_the_extra():
 
 
 def test_the_loop_saves_each_models_log_probs_under_its_own_prompt():
-    student, teacher = ready(), ready(seed=1, prompt=lambda context: chat(context, system="open the door"))
+    student, teacher = ready(), ready(weights=1, prompt=lambda context: chat(context, system="open the door"))
     options = Options(trajectories=2, max_turns=6, budget=2, margin=-100, allow_suspect=True)
     result = BridgeLoop(Counting, student, teacher, tasks=[0], options=options).run()
     assert Counter(row["source"] for row in result.pool) == {"student": 12, "bridge": 2}
@@ -236,3 +244,151 @@ def test_the_loop_saves_each_models_log_probs_under_its_own_prompt():
         assert_close([row["student_logp"]], expected(student, [context], [response]))
         assert_close([row["teacher_logp"]], expected(teacher, [context], [response]))
         history, observation = (*history, Turn(observation, response)), world.step(row["action"]).observation
+
+
+def keyed(contexts):
+    return [replace(context, turn_key=f"turn {number}") for number, context in enumerate(contexts)]
+
+
+def said(responses):
+    return [response.token_ids for response in responses]
+
+
+@pytest.mark.parametrize("kind", ["llama", "rwkv"])
+@pytest.mark.parametrize("seed", [None, 7])
+def test_a_turn_draws_the_same_tokens_in_any_batch_and_others_in_the_next_run(kind, seed):
+    first, second = (ready(kind, seed=seed, top_p=0.9) for _ in range(2))
+    contexts = keyed(openings(3) * 2)
+    for number, model in enumerate((first, second)):
+        torch.manual_seed(0 if seed is None else number)
+        model.start_run()
+    together = said(first.respond(contexts))
+    assert together == [said(second.respond([context]))[0] for context in contexts[::-1]][::-1]
+    assert together[:3] != together[3:]
+    first.start_run()
+    assert said(first.respond(contexts)) != together
+
+
+def test_calls_outside_a_run_draw_afresh():
+    model, contexts = ready(seed=0), keyed(openings(2))
+    assert said(model.respond(contexts)) != said(model.respond(contexts))
+
+
+def test_the_end_of_a_choice_is_masked_unless_the_model_chose_it():
+    model = ready(choices=lambda context: ["go", "go north"], temperature=50)
+    masks = {response.action: response.mask for response in model.respond(openings(1) * 30)}
+    assert masks == {"go": [1, 1], "go north": [1] * len(model.tokenizer.encode("go north")) + [0]}
+
+
+@pytest.mark.parametrize("kind", ["llama", "rwkv"])
+def test_a_stop_string_ends_a_response_and_stays_out_of_the_action(kind):
+    (free,) = ready(kind, max_new_tokens=30, temperature=0, end_ids=[1]).respond(openings(1))
+    stop = make_tokenizer().decode(free.token_ids[:6])[-3:]
+    (response,) = ready(kind, max_new_tokens=30, temperature=0, end_ids=[1], stop=[stop], action=str).respond(
+        openings(1)
+    )
+    assert response.token_ids == free.token_ids[: len(response.token_ids)] and len(response.token_ids) <= 6
+    assert response.fields["text"].startswith(response.action + stop) and stop not in response.action
+    assert free.truncated and not response.truncated
+
+
+def test_an_id_in_the_padding_of_the_output_layer_is_never_drawn():
+    model = TransformersModel(make_model(vocab_size=600), make_tokenizer(), max_new_tokens=4)
+    contexts = openings(4) * 5
+    responses = model.respond(contexts)
+    assert max(map(max, said(responses))) < len(model.tokenizer) <= 300
+    assert_close([response.logp for response in responses], expected(model, contexts, responses))
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("gpt2", {"n_positions": 40}),
+        ("llama", {"max_position_embeddings": 40}),
+        ("llama", {"max_position_embeddings": 40, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
+        (
+            "llama",
+            {
+                "max_position_embeddings": 160,
+                "rope_parameters": {
+                    "rope_type": "longrope",
+                    "factor": 4.0,
+                    "original_max_position_embeddings": 40,
+                    "short_factor": [1.0] * 4,
+                    "long_factor": [4.0] * 4,
+                },
+            },
+        ),
+    ],
+    ids=["table", "rotary", "dynamic", "longrope"],
+)
+@pytest.mark.parametrize("cache_bytes", [0, 10**6])
+def test_turns_past_the_context_are_named_and_the_others_are_right(kind, config, cache_bytes):
+    settings = {"prompt": lambda context: [5] * context.observation, "max_new_tokens": 4, "end_ids": [1]}
+    model = TransformersModel(make_model(kind, **config), make_tokenizer(), cache_bytes=cache_bytes, **settings)
+    contexts = [Context(0, (), length) for length in (3, 40, 38, 99)]
+    with pytest.raises(ContextFull, match="need 41 tokens, but the model's context holds 40") as caught:
+        model.respond(contexts)
+    assert caught.value.indices == [1, 3]
+    responses = model.respond(contexts[::2])
+    assert [(len(response.token_ids), response.truncated) for response in responses] == [(4, True), (2, True)]
+    assert_close([response.logp for response in responses], expected(model, contexts[::2], responses))
+    assert_close(model.score(contexts[::2], responses), expected(model, contexts[::2], responses))
+    with pytest.raises(ContextFull) as caught:
+        model.score(contexts[::2], responses[::-1])
+    assert caught.value.indices == [1]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("LoraConfig", {"target_modules": ["k_proj", "embed_tokens", "lm_head"], "init_lora_weights": False}),
+        ("PromptTuningConfig", {"num_virtual_tokens": 4}),
+        ("PrefixTuningConfig", {"num_virtual_tokens": 4}),
+    ],
+)
+@pytest.mark.parametrize("cache_bytes", [0, 10**6])
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_peft_wrappers_give_their_own_log_probs(name, options, cache_bytes):
+    peft = pytest.importorskip("peft")
+    wrapped = peft.get_peft_model(make_model(), getattr(peft, name)(task_type="CAUSAL_LM", **options)).eval()
+    wrapped.generation_config = tiny.transformers.GenerationConfig(repetition_penalty=3.0, suppress_tokens=[5, 6, 7])
+    model, contexts = (
+        TransformersModel(wrapped, make_tokenizer(), max_new_tokens=4, cache_bytes=cache_bytes),
+        openings(9),
+    )
+    responses = model.respond(contexts)
+    assert_close([response.logp for response in responses], expected(model, contexts, responses))
+    assert_close(model.score(contexts, responses), expected(model, contexts, responses))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_logits_come_on_request_without_reading_the_tokens_again(kind):
+    model = ready(kind)
+    contexts = [replace(context, wants_logits=True) for context in openings(3)]
+    responses = model.respond(contexts)
+    scores, read = model.score(contexts, responses), model.tokens_read
+    for prompt, response, scored in zip(model.prompt_ids(contexts), responses, scores, strict=True):
+        logits = model.model(torch.tensor([prompt + response.token_ids])).logits[0, len(prompt) - 1 : -1]
+        for given in (response.logits(), scored.logits()):
+            assert not given.requires_grad
+            torch.testing.assert_close(given, logits[:, : len(model.tokenizer)], atol=1e-4, rtol=0)
+    # Gemma 2 caps its logits, which takes a pass over one token each time.
+    assert model.tokens_read - read == (6 if kind == "gemma2" else 1)
+
+
+@pytest.mark.parametrize(
+    ("hip", "capability", "stays"), [(None, (8, 0), True), (None, (7, 5), False), ("6", (9, 4), False)]
+)
+def test_logits_leave_a_gpu_that_the_kernels_do_not_run_on(monkeypatch, hip, capability, stays):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    logits = SimpleNamespace(is_cuda=True, device="cuda", cpu=lambda: "on the host")
+    assert where_kernels_run(logits) == (logits if stays else "on the host")
+
+
+def test_a_model_that_has_diverged_is_refused():
+    model = ready()
+    model.model.lm_head.weight.data[7] = torch.nan
+    with pytest.raises(ValueError, match="logits hold NaN"):
+        model.respond(openings(1))

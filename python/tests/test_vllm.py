@@ -1,13 +1,14 @@
 """`VllmModel` against a mock on loopback."""
 
+import json
 import threading
 import traceback
 
 import pytest
-from tiny_models import Counting, assert_close, make_tokenizer, openings, play, reference
+from tiny_models import END, Counting, assert_close, make_tokenizer, openings, play, reference, template
 from vllm_mock import RECORDED, Server, recorded
 
-from frontier_opd.loop import BridgeLoop, Options
+from frontier_opd.loop import BridgeLoop, Context, ContextFull, Options, Response, Turn
 from frontier_opd.models import TransformersModel, VllmModel
 
 KEY = "made-up-key"
@@ -35,12 +36,19 @@ def edit_replies(server, edit):
     server.answer = answer
 
 
-def test_requests_have_the_fields_that_the_real_server_took(server):
+def test_requests_have_the_fields_that_the_real_server_took_and_a_seed(server):
     model, contexts = connect(server, url=server.url + "/v1/"), openings(1)
     model.score(contexts, model.respond(contexts))
     connect(server, choices=lambda context: ["go"]).respond(contexts)
-    for name, sent in zip(["score", "generate", "score", "score", "choose"], server.requests, strict=True):
-        assert sent.keys() == RECORDED[name]["request"].keys()
+    probe = RECORDED["score"]["request"].keys() | {"logprobs", "temperature"}
+    generate, choose = (RECORDED[name]["request"].keys() | {"seed"} for name in ("generate", "choose"))
+    assert [sent.keys() for sent in server.requests] == [
+        probe,
+        generate,
+        RECORDED["score"]["request"].keys(),
+        probe,
+        choose,
+    ]
 
 
 def test_a_trajectory_is_scored_in_one_request(server):
@@ -161,3 +169,100 @@ def test_bad_settings_are_refused_before_any_request(server):
             connect(server, **{name: value})
         assert KEY not in str(caught.value)
     assert server.requests == []
+
+
+def test_a_turn_has_its_seed_whatever_shares_the_call(server):
+    contexts = [Context(0, (), f"hall {number}", turn_key=str(number)) for number in range(3)]
+
+    def seeds(model, *calls):
+        model.start_run()
+        server.requests.clear()
+        for call in calls:
+            model.respond(call)
+        return {tuple(request["prompt"]): request["seed"] for request in server.requests}
+
+    model = connect(server, seed=1)
+    first = seeds(model, contexts)
+    assert first == seeds(connect(server, seed=1), contexts[2:], contexts[:2])
+    assert len({*first.values(), *seeds(model, contexts).values()}) == 6
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda choice: [entry.update(logprob=12.5) for entry in choice["prompt_logprobs"][2].values()],
+        lambda choice: [entry.update(logprob=-80.0, rank=1) for entry in choice["prompt_logprobs"][2].values()],
+        lambda choice: choice.update(logprobs={"token_logprobs": [17.0]}),
+    ],
+    ids=["positive", "far below zero", "of sampled tokens only"],
+)
+def test_a_server_that_returns_logits_is_refused_at_once(server, edit):
+    edit_replies(server, edit)
+    with pytest.raises(ValueError, match="returns logits, not log-probs"):
+        connect(server)
+
+
+@pytest.mark.parametrize("name", ["m", "adapter"])
+def test_no_request_goes_past_the_servers_context(server, name):
+    server.cards = [{"id": "m", "max_model_len": 20}, {"id": "adapter", "max_model_len": None, "parent": "m"}]
+    model = connect(server, model=name, prompt=lambda context: [5] * context.observation)
+    contexts = [Context(0, (), length) for length in (17, 18)]
+    responses = model.respond(contexts)
+    assert [(len(response.token_ids), response.truncated) for response in responses] == [(2, True), (1, True)]
+    assert_close(model.score(contexts, responses), [response.logp for response in responses])
+    with pytest.raises(ContextFull) as caught:
+        model.score(contexts, [Response("", [5, 5])] * 2)
+    assert caught.value.indices == [1]
+
+
+def test_the_tokens_being_scored_at_once_are_bounded(server):
+    model = connect(server, batch_tokens=25, prompt=lambda context: [context.task + 5] * context.observation)
+    contexts = [Context(task, (), length) for task, length in enumerate([9, 9, 9, 9, 40, 9, 9])]
+    in_flight, seen = [], []
+
+    def answer(body):
+        in_flight.append(len(body["prompt"]))
+        seen.append(list(in_flight))
+        threading.Event().wait(0.05)
+        reply = server.complete(body)
+        in_flight.remove(len(body["prompt"]))
+        return reply
+
+    server.answer = answer
+    model.score(contexts, [Response("", [5])] * len(contexts))
+    assert len(seen) == len(contexts) and all(sum(lengths) <= 25 or lengths == [41] for lengths in seen)
+
+
+def test_the_stop_list_beside_the_tokenizer_is_used(server, tmp_path):
+    make_tokenizer(template().replace("<end>", "")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="give end_ids"):
+        connect(server, model=str(tmp_path), tokenizer=None, choices=lambda context: ["go"])
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, 1]}))
+    connect(server, model=str(tmp_path), tokenizer=None, choices=lambda context: ["go"]).respond(openings(1))
+    assert server.requests[-1]["stop_token_ids"] == [1, 0]
+
+
+def test_a_token_that_only_the_server_stops_at_is_not_written_twice(server):
+    model = connect(server, tokenizer=make_tokenizer(template().replace("<end>\n", "")))
+    edit_replies(server, lambda choice: choice["token_ids"].__setitem__(-1, 1))
+    (response,) = model.respond(openings(1))
+    (prompt,) = model.prompt_ids([Context(0, (Turn("hall", response),), "box")])
+    assert model.tokenizer.decode(prompt) == f"<s>user\nhall<s>assistant\n{response.action}<s>user\nbox<s>assistant\n"
+    assert response.action.startswith("go") and "<s>" not in response.action and not response.truncated
+
+
+def test_a_response_is_cut_after_its_stop_string(server):
+    model = connect(server, stop=["o "])
+    edit_replies(server, lambda choice: choice.update(stop_reason="o "))
+    (response,) = model.respond(openings(1))
+    assert server.requests[-1]["stop"] == ["o "]
+    assert (response.action, response.fields["text"], len(response.logp), response.truncated) == ("g", "go ", 3, False)
+
+
+def test_a_response_with_an_id_that_the_tokenizer_lacks_is_drawn_again(server):
+    model, drawn = connect(server), [[5, END], [999, END]]
+    edit_replies(server, lambda choice: choice.update(token_ids=drawn.pop() if drawn else [999]))
+    assert model.respond(openings(1))[0].token_ids == [5, END]
+    assert server.requests[-1]["seed"] != server.requests[-2]["seed"]
+    with pytest.raises(ValueError, match="ids that the tokenizer lacks, such as 999"):
+        model.respond(openings(1))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from frontier_opd import models
 from frontier_opd.loop import Context, Step, Turn
 
 torch = pytest.importorskip("torch")
@@ -9,6 +10,7 @@ transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
 CORPUS = ["You are in the hall. The key is in the box.", "go north", "open the door", "system user assistant café"]
+END = 2
 
 
 def template(content="m.content", header="'<s>' + m.role + '\n'", start="'<s>assistant\n'"):
@@ -39,26 +41,44 @@ def make_tokenizer(chat_template=PLAIN, corpus=CORPUS):
     )
 
 
-def make_model(kind="llama", seed=0):
+def make_model(kind="llama", seed=0, **changes):
     small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3}
-    rotary = {"intermediate_size": 16, "num_key_value_heads": 1}
+    rotary = {"intermediate_size": 16, "num_key_value_heads": 1, "max_position_embeddings": 4096}
     own = {
         "llama": rotary,
         "gpt2": {"n_positions": 512},
         "gemma2": {**rotary, "head_dim": 8, "final_logit_softcapping": 1.5, "sliding_window": 8},
         "rwkv": {"num_hidden_layers": 2, "rescale_every": 0},  # It ignores the attention mask.
+        "lfm2": {**rotary, "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     }
     ids = {"vocab_size": 300, "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **small | own[kind] | ids)
+    config = transformers.AutoConfig.for_model(kind, **small | own[kind] | ids | changes)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def ready(kind="llama", template=PLAIN, weights=0, **settings):
+    return models.TransformersModel(
+        make_model(kind, weights), make_tokenizer(template), **{"max_new_tokens": 4, **settings}
+    )
+
+
+def expected(model, contexts, responses):
+    prompts = model.prompt_ids(contexts)
+    return [reference(model.model, p, r.token_ids) for p, r in zip(prompts, responses, strict=True)]
+
+
+def input_shapes(model):
+    shapes = []
+    model.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    return shapes
 
 
 def reference(model, prompt, response):
     """One sequence, no padding, all logits."""
     ids = torch.tensor([[*prompt, *response]])
     with torch.no_grad():
-        logp = model(ids).logits[0, :-1].double().log_softmax(-1)
+        logp = model(input_ids=ids).logits[0, -ids.shape[1] : -1].double().log_softmax(-1)
     return logp.gather(1, ids[0, 1:, None])[len(prompt) - 1 :, 0].tolist()
 
 

@@ -26,9 +26,12 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.model, self.tokenizer = make_model(), make_tokenizer()
         self.requests, self.keys, self.answer = [], [], self.complete
+        self.cards = [{"id": "m", "max_model_len": 2048}]
         self._lock = threading.Lock()
 
     def complete(self, body):
+        if len(body["prompt"]) + body["max_tokens"] > self.cards[0]["max_model_len"]:
+            return recorded("too long")
         with self._lock:
             return self._score(body) if "prompt_logprobs" in body else self._generate(body)
 
@@ -50,8 +53,8 @@ class Server(ThreadingHTTPServer):
         text = body["structured_outputs"]["choice"][-1] if "structured_outputs" in body else f"go {len(prompt)}"
         # A letter at a time, which is not how the text tokenizes.
         ids = [token for letter in text for token in self.tokenizer.encode(letter)] + body["stop_token_ids"][:1]
-        ids = ids[: body["max_tokens"]]
-        choice.update(prompt_token_ids=prompt, token_ids=ids, text=text)
+        reason, ids = "length" if len(ids) > body["max_tokens"] else "stop", ids[: body["max_tokens"]]
+        choice.update(prompt_token_ids=prompt, token_ids=ids, text=text, finish_reason=reason)
         # As on a server that is set to return processed log-probs.
         logp = [value / body["temperature"] for value in reference(self.model, prompt, ids)]
         choice["logprobs"]["token_logprobs"] = [0.0] * len(ids) if "structured_outputs" in body else logp
@@ -61,11 +64,16 @@ class Server(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply((200, {"data": self.server.cards}) if self.path == "/v1/models" else (404, {"detail": "Not Found"}))
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body)
         self.server.keys.append(self.headers["Authorization"])
-        answer = self.server.answer(body) if self.path == "/v1/completions" else (404, {"detail": "Not Found"})
+        self.reply(self.server.answer(body) if self.path == "/v1/completions" else (404, {"detail": "Not Found"}))
+
+    def reply(self, answer):
         if answer is not None:
             data = answer[1].encode() if isinstance(answer[1], str) else json.dumps(answer[1]).encode()
             self.send_response(answer[0])

@@ -1,13 +1,17 @@
 """Ready students and teachers for the loop: `TransformersModel` and `VllmModel`, each behind its extra.
 
-`text` goes between messages, text and token ids, `passes` finds the requests that one forward pass can score, and
-`base` makes a `Model` of those two and a backend, which is `transformers` or `vllm`.
+Both are a `base.TokenModel`, which turns the loop's contexts into token ids and back. It relies on `messages` for the
+conversation, `template` for the prompt, `ends` for where a response stops, `text` for the tokenizer, and `passes` to
+find the turns that one forward pass can score.
+
+`transformers` runs a model in this process, with `network`, `batch`, `cache` and `sampler`. `vllm` asks a server,
+through `client`.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .text import chat
+from .messages import chat
 
 if TYPE_CHECKING:
     from .transformers import TransformersModel

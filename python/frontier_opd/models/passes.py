@@ -6,7 +6,8 @@ sequence that it starts with. Only ids are compared: a history that was rewritte
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -16,14 +17,12 @@ class Pass(NamedTuple):
     ids: list[int]
     positions: list[int]
     """The tokens whose log-probs are wanted, in rising order. 0 is never among them."""
+    parts: dict[int, slice]
+    """For the index of each request that the pass answers, the slice of `positions` that is its response."""
 
 
-def score_together(
-    prompts: Sequence[list[int]],
-    responses: Sequence[Sequence[int]],
-    read: Callable[[Sequence[Pass]], Sequence[Sequence[float]]],
-) -> list[list[float]]:
-    """Return the log-probs of each response after its prompt. `read` gives those at each pass's positions."""
+def plan_passes(prompts: Sequence[list[int]], responses: Sequence[Sequence[int]]) -> list[Pass]:
+    """Return the fewest passes that score each response after its prompt. An empty response is in none."""
     sequences = [[*prompt, *response] for prompt, response in zip(prompts, responses, strict=True)]
     spans = [range(len(prompt), len(ids)) for prompt, ids in zip(prompts, sequences, strict=True)]
     # In falling order, a sequence comes straight after one that starts with it, if any does.
@@ -35,13 +34,13 @@ def score_together(
             groups[-1].append(request)
         else:
             groups.append([request])
-    passes = [
-        Pass(sequences[group[0]], sorted({position for request in group for position in spans[request]}))
-        for group in groups
-    ]
-    logp: list[list[float]] = [[] for _ in sequences]
-    for group, one, values in zip(groups, passes, read(passes), strict=True):
-        at = dict(zip(one.positions, values, strict=True))
-        for request in group:
-            logp[request] = [at[position] for position in spans[request]]
-    return logp
+
+    passes = []
+    for group in groups:
+        positions = sorted({position for request in group for position in spans[request]})
+        parts = {
+            request: slice(bisect_left(positions, spans[request].start), bisect_left(positions, spans[request].stop))
+            for request in group
+        }
+        passes.append(Pass(sequences[group[0]], positions, parts))
+    return passes

@@ -2,146 +2,219 @@
 
 from __future__ import annotations
 
-import inspect
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from .. import token_logprobs
-from .base import Request, Sample, Settings, TokenModel, require_count
+from ..loop.protocols import Logits
+from .base import Reading, Request, Sample, Settings, TokenModel, require_count
+from .batch import Batch, of_like_length, pad, within_budget
+from .cache import MIN_TOKENS, Past, PrefixCache, shared_length
+from .ends import UNCLEAR
+from .network import Network, Outputs, logprobs, where_kernels_run
 from .passes import Pass
-from .sampler import Sampler
-
-Job = TypeVar("Job")
-Answer = TypeVar("Answer")
+from .sampler import Draft, Sampler
 
 
 class TransformersModel(TokenModel):
-    """The loop's `Model` for a causal model of transformers. It samples from torch's global generator.
+    """The loop's `Model` for a causal model of transformers. Without a `seed`, it follows `torch.manual_seed`.
 
     Args:
         model: A loaded model, which you may train between runs; or a name or folder, loaded on a GPU if there is one.
         tokenizer: By default, the one under the model's name.
-        batch_tokens: The most tokens in a batch, padding and new tokens included. A longer sequence goes alone.
+        batch_tokens: The most tokens in a batch, with padding, cached and new tokens. A longer sequence goes alone.
+        cache_bytes: The most memory for keys and values that are kept between calls, on the model's device. They are
+            dropped as a run starts and ends, and when the weights are seen to have changed. 0 keeps none.
         settings: `prompt`, `action` and the other fields of `Settings`.
     """
 
-    def __init__(self, model: Any, tokenizer: Any = None, *, batch_tokens: int = 16384, **settings: Any) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any = None, *, batch_tokens: int = 16384, cache_bytes: int = 2**31, **settings: Any
+    ) -> None:
         require_count("batch_tokens", batch_tokens)
+        require_count("cache_bytes", cache_bytes, least=0)
         checked = Settings(**settings)
         if isinstance(model, (str, os.PathLike)):
             model = AutoModelForCausalLM.from_pretrained(model).to("cuda" if torch.cuda.is_available() else "cpu")
-        # A wrapper, such as PEFT's or torch.compile's, hides the model's own signature and settings.
-        self._inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
         if tokenizer is None:
             if not model.name_or_path:
                 raise ValueError("the model was not loaded by name, so give its tokenizer")
             tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
-        ends = model.generation_config.eos_token_id
-        super().__init__(tokenizer, checked, ends if isinstance(ends, list) else [ends])
-        self.model, self._batch_tokens = model, batch_tokens
-        config = model.config.get_text_config()
-        # Rotary positions go on past the configured length. A table of positions ends there.
-        rotary = getattr(config, "rope_parameters", None) is not None
-        self._positions: int | None = None if rotary else getattr(config, "max_position_embeddings", None)
+        super().__init__(tokenizer, checked, model.generation_config.eos_token_id)
+        if not self._ends.closing:
+            raise ValueError(UNCLEAR)
+        self._model, self._batch_tokens = model, batch_tokens
+        self._network = Network(model, self._count_tokens)
+        self.context_tokens = self._network.context_tokens(checked.context_tokens)
+        self._sampler = Sampler(checked, self._ends, self._codec.id_count)
+        self._cache = PrefixCache(cache_bytes)
+        self._uses_cache = self._network.can_reuse_cache and cache_bytes > 0
+
+    @property
+    def model(self) -> Any:
+        """The model of transformers, for you to train."""
+        return self._model
+
+    def start_run(self) -> None:
+        """Draw the run's seed, and start with an empty cache."""
+        super().start_run()
+        self._cache.clear()
+
+    def end_run(self) -> None:
+        """Free the cache, so that training has its memory."""
+        super().end_run()
+        self._cache.clear()
+
+    def _draw_seed(self) -> int:
+        return int(torch.randint(2**62, ())) if self.settings.seed is None else super()._draw_seed()
+
+    def _count_tokens(self, count: int) -> None:
+        self.tokens_read += count
 
     def _generate(self, requests: Sequence[Request]) -> list[Sample]:
-        # A model that takes no position ids may count padding as text, so it gets prompts of one length at a time.
-        can_pad = "position_ids" in inspect.signature(self._inner.forward).parameters
-        groups: dict[int, list[int]] = defaultdict(list)
-        for index, request in enumerate(requests):
-            groups[0 if can_pad else len(request.prompt)].append(index)
-        samples: dict[int, Sample] = {}
-        for group in groups.values():
-            jobs = [requests[index] for index in group]
-            longest = max(map(self._longest_response, jobs))
-            lengths = [len(job.prompt) + longest for job in jobs]
-            samples.update(zip(group, self._in_batches(self._generate_batch, jobs, lengths), strict=True))
-        return [samples[index] for index in range(len(requests))]
+        prompts = [request.prompt for request in requests]
+        self._network.require_known(prompts)
+        drafts = [Draft(request) for request in requests]
+        longest_response = max((request.max_tokens for request in requests), default=0)
+        lengths = [len(prompt) + longest_response for prompt in prompts]
+        with self._network.evaluating():
+            # The last token of a prompt is always read, since its output predicts the response.
+            self._prepare_cache([prompt[:-1] for prompt in prompts], lengths)
+            write = self._write_from_cache if self._uses_cache else self._write_from_scratch
+            for indices in self._generation_batches(lengths):
+                write([drafts[index] for index in indices])
+        return [
+            Sample(draft.ids, draft.logp, self._logits_later(torch.stack(draft.hidden)) if draft.hidden else None)
+            for draft in drafts
+        ]
 
-    def _read(self, passes: Sequence[Pass]) -> list[list[float]]:
-        return self._in_batches(self._read_batch, passes, [len(one.ids) for one in passes])
+    def _generation_batches(self, lengths: list[int]) -> list[list[int]]:
+        """Group the indices of the requests, given the most tokens that each may come to in a batch."""
+        together, alone = [], []
+        for index, length in enumerate(lengths):
+            # `generate` runs a finished row on until all are done, which must not take it past the context.
+            may_overrun = self.context_tokens is not None and length > self.context_tokens
+            if self._uses_cache or (self._network.can_share_batch and not may_overrun):
+                together.append(index)
+            else:
+                alone.append([index])
+        return [*within_budget(together, lengths, self._batch_tokens), *alone]
 
-    def _in_batches(
-        self, run: Callable[[list[Job]], list[Answer]], jobs: Sequence[Job], lengths: Sequence[int]
-    ) -> list[Answer]:
-        """Run jobs of like length together, the longest first, and return the answers in the jobs' order."""
-        order = sorted(range(len(jobs)), key=lengths.__getitem__, reverse=True)
-        if order and self._positions is not None and lengths[order[0]] > self._positions:
-            raise ValueError(
-                f"a prompt and its response take up to {lengths[order[0]]} tokens, but the model has "
-                f"{self._positions} positions: shorten the prompt, or lower max_turns or max_new_tokens"
-            )
-        answers: dict[int, Answer] = {}
-        with torch.no_grad(), self._as_plain_model():
-            while (start := len(answers)) < len(order):
-                batch = order[start : start + max(1, self._batch_tokens // lengths[order[start]])]
-                answers.update(zip(batch, run([jobs[index] for index in batch]), strict=True))
-        return [answers[index] for index in range(len(jobs))]
+    def _write_from_cache(self, drafts: list[Draft]) -> None:
+        """Write the responses, reading only the tokens that the cache lacks."""
+        prompts = [draft.request.prompt for draft in drafts]
+        batch = Batch(self._network, prompts, self._catch_up(prompts))
+        while drafts:
+            self._sampler.advance(drafts, batch.read_to_end())
+            for row, draft in enumerate(drafts):
+                if draft.is_done:
+                    self._keep(draft.request.prompt + draft.ids[:-1], batch, row)
+            if next_tokens := {row: draft.ids[-1] for row, draft in enumerate(drafts) if not draft.is_done}:
+                batch.append(next_tokens)
+            drafts = [drafts[row] for row in next_tokens]
 
-    def _generate_batch(self, requests: list[Request]) -> list[Sample]:
-        ends = self._codec.end_ids
-        sampler = Sampler([self._spell(request) for request in requests], ends, self.settings)
-        config = GenerationConfig(
-            max_new_tokens=max(map(self._longest_response, requests)), eos_token_id=ends, pad_token_id=ends[0]
-        )
-        # `generate` takes the position ids from the attention mask.
-        inputs = self._pad([request.prompt for request in requests], "left")
-        self.model.generate(**inputs, generation_config=config, logits_processor=[sampler])
-        return sampler.samples()
+    def _catch_up(self, prompts: list[list[int]]) -> list[Past]:
+        """Return a past for each prompt, such that all have about as many tokens left to read.
 
-    def _read_batch(self, passes: list[Pass]) -> list[list[float]]:
-        # With the padding on the right, every token keeps its position, and no padding comes before it.
-        inputs = self._pad([one.ids for one in passes], "right")
-        rows = torch.tensor([row for row, one in enumerate(passes) for _ in one.positions])
-        columns = torch.tensor([position for one in passes for position in one.positions])
-        # The logits at a position are for the token after it.
-        predicting = rows, columns - 1
-        # The output layer sees only those positions. What the model does after it, such as capping, still applies.
-        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][predicting][None]):
-            logits = self.model(**inputs, use_cache=False).logits
-        # A model that uses the layer's weights without calling it has computed every position.
-        logits = logits[predicting] if logits.shape[:2] == inputs["input_ids"].shape else logits[0]
-        logp = token_logprobs(logits, inputs["input_ids"][rows, columns].to(logits.device), on_invalid="skip")
-        return [part.tolist() for part in logp.cpu().split([len(one.positions) for one in passes])]
+        A prompt with many more new tokens than the others, such as one after a long observation, reads those first.
+        """
+        pasts = [self._cache.find(prompt[:-1]) for prompt in prompts]
+        unread = [len(prompt) - past.length for prompt, past in zip(prompts, pasts, strict=True)]
+        *behind, nearest = of_like_length(unread)
+        left_to_read = unread[nearest[0]]
+        for group in behind:
+            rows = [row for row in group if unread[row] > left_to_read]  # The first of a group always is.
+            batch = Batch(self._network, [prompts[row][:-left_to_read] for row in rows], [pasts[row] for row in rows])
+            batch.read_to_end()
+            for place, row in enumerate(rows):
+                pasts[row] = batch.past(place)
+        return pasts
 
-    def _spell(self, request: Request) -> list[tuple[int, ...]] | None:
-        """Return the tokens of each choice, with an end after them."""
-        if request.choices is None:
-            return None
-        return [(*self._codec.encode(choice), self._codec.end_ids[0]) for choice in request.choices]
+    def _write_from_scratch(self, drafts: list[Draft]) -> None:
+        """Write the responses with a model whose state cannot be cut at a token and reused."""
 
-    def _longest_response(self, request: Request) -> int:
-        spelled = self._spell(request)
-        return self.settings.max_new_tokens if spelled is None else max(map(len, spelled))
+        def choose(outputs: Outputs) -> list[int | None]:
+            rows = [row for row, draft in enumerate(drafts) if not draft.is_done]
+            hidden = None if outputs.hidden is None else outputs.hidden[rows]
+            self._sampler.advance([drafts[row] for row in rows], Outputs(outputs.logits[rows], hidden))
+            return [None if draft.is_done else draft.ids[-1] for draft in drafts]
 
-    def _pad(self, sequences: list[list[int]], side: str) -> dict[str, torch.Tensor]:
-        lengths = torch.tensor([len(ids) for ids in sequences])
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        if side == "left":
-            mask = mask.flip(1)
-        ids = torch.full(mask.shape, self._codec.end_ids[0])
-        ids[mask] = torch.tensor([token for sequence in sequences for token in sequence])
-        vocabulary = self.model.get_input_embeddings().num_embeddings
-        if (unknown := ids[(ids < 0) | (ids >= vocabulary)]).numel():
-            raise ValueError(f"token id {int(unknown[0])} is outside the model's vocabulary of {vocabulary}")
-        return {"input_ids": ids.to(self.model.device), "attention_mask": mask.long().to(self.model.device)}
+        inputs = pad([draft.request.prompt for draft in drafts], "left")
+        self._network.generate(inputs, max(draft.request.max_tokens for draft in drafts), choose)
 
-    @contextmanager
-    def _as_plain_model(self) -> Iterator[None]:
-        """Set aside dropout and the model's own generation settings, such as a penalty, which change the log-probs."""
-        training = [module for module in self.model.modules() if module.training]
-        own_config, self._inner.generation_config = self._inner.generation_config, GenerationConfig()
-        try:
-            for module in training:
-                module.training = False
-            yield
-        finally:
-            self._inner.generation_config = own_config
-            for module in training:
-                module.training = True
+    def _read(self, passes: Sequence[Pass]) -> list[Reading]:
+        self._network.require_known([one.ids for one in passes])
+        lengths = [len(one.ids) for one in passes]
+        readings: dict[int, Reading] = {}
+        with self._network.evaluating():
+            # The output at a token predicts the next, so reading starts at the latest one token before a response.
+            starts = [one.ids[: one.positions[0] - 1] for one in passes]
+            self._prepare_cache(starts, lengths)
+            unread = [length - self._cache.find(start).length for length, start in zip(lengths, starts, strict=True)]
+            for group in of_like_length(unread):
+                for indices in within_budget(group, lengths, self._batch_tokens):
+                    pasts = [self._cache.find(starts[index]) for index in indices]
+                    batch_readings = self._read_batch([passes[index] for index in indices], pasts)
+                    readings.update(zip(indices, batch_readings, strict=True))
+        return [readings[index] for index in range(len(passes))]
+
+    def _read_batch(self, passes: list[Pass], pasts: list[Past]) -> list[Reading]:
+        sequences = [one.ids[:-1] for one in passes]
+        rows = [row for row, one in enumerate(passes) for _ in one.positions]
+        longest = max(map(len, sequences))
+        if self._uses_cache and longest >= MIN_TOKENS:
+            batch = Batch(self._network, sequences, pasts)
+            outputs = batch.read(rows, [position - len(one.ids) for one in passes for position in one.positions])
+            for row, ids in enumerate(sequences):
+                self._keep(ids, batch, row)
+        else:
+            # With the padding on the right, every token keeps its position, and no padding comes before it.
+            columns = [position - 1 - longest for one in passes for position in one.positions]
+            outputs = self._network.forward(pad(sequences, "right"), rows, columns)
+
+        targets = torch.tensor([one.ids[position] for one in passes for position in one.positions])
+        logp = logprobs(outputs.logits, targets)
+        readings, start = [], 0
+        for one in passes:
+            own = slice(start, start + len(one.positions))
+            readings.append(self._reading(logp[own], None if outputs.hidden is None else outputs.hidden[own]))
+            start = own.stop
+        return readings
+
+    def _reading(self, logp: list[float], hidden: torch.Tensor | None) -> Reading:
+        return Reading(logp, None if hidden is None else lambda part: self._logits_later(hidden[part]))
+
+    def _logits_later(self, hidden: torch.Tensor) -> Logits:
+        """Logits take a hundred times the memory of the hidden states, so they are made when the loop asks."""
+
+        def logits() -> torch.Tensor:
+            return where_kernels_run(self._network.logits_from(hidden)[:, : self._codec.id_count])
+
+        return logits
+
+    def _prepare_cache(self, starts: list[list[int]], lengths: list[int]) -> None:
+        """Check the cache against the weights, and put into it any start that several sequences share.
+
+        The rollouts of a task share their first prompt, and all tasks may share a system message.
+        """
+        if not self._uses_cache or max(lengths, default=0) < MIN_TOKENS:
+            return
+        self._cache.start_call(self._network.fingerprint())
+        for start in starts:
+            self._cache.find(start)  # This marks its entry as in use, before anything new needs room.
+        shared = [first[: shared_length(first, second)] for first, second in pairwise(sorted(starts))]
+        for ids in sorted(shared, key=len):
+            past = self._cache.find(ids)
+            if len(ids) - past.length >= MIN_TOKENS:
+                batch = Batch(self._network, [ids], [past])
+                batch.read_to_end()
+                if not self._cache.keep(ids, batch.past(0)):
+                    break
+
+    def _keep(self, ids: list[int], batch: Batch, row: int) -> None:
+        if len(ids) >= MIN_TOKENS:
+            self._cache.keep(ids, batch.past(row))
