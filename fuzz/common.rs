@@ -42,7 +42,7 @@ pub fn exercise(rollouts: &Path, trials: &[PathBuf], meta: Vec<PathBuf>) -> Opti
         Ok(checked) => assert_printable(checked),
         Err(error) => assert_printable(error),
     }
-    let keep = Keep { gaps: true, values: true, json: false };
+    let keep = Keep { gaps: true, values: true, ..Keep::default() };
     let scored =
         io::read_rollouts(&[rollouts], &ReadOptions { keep, ..read.clone() }).map_err(assert_printable).ok()?;
 

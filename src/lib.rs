@@ -79,12 +79,12 @@ pub use ops::score::{Gaps, Scores, response_scores, score_into, token_gaps};
 /// The path `-` is standard input.
 ///
 /// ```
-/// use frontier_opd::io::{Needs, ReadOptions, read_rollouts, select};
+/// use frontier_opd::io::{Needs, ReadOptions, Table};
 ///
 /// let options = ReadOptions { needs: Needs::States, ..ReadOptions::default() };
-/// let rollouts = read_rollouts(&["examples/data/rollouts.jsonl"], &options)?;
-/// let frontier = select(&rollouts, &Default::default())?;
-/// assert_eq!((rollouts.len(), frontier.len()), (275, 32));
+/// let table = Table::read(&["examples/data/rollouts.jsonl"], &options)?;
+/// let frontier = table.select(&Default::default())?;
+/// assert_eq!((table.rollouts().len(), frontier.len()), (275, 32));
 /// # Ok::<(), frontier_opd::Error>(())
 /// ```
 #[cfg(feature = "files")]
@@ -97,12 +97,13 @@ pub mod io {
     pub use crate::dataset::destination::Destination;
     pub use crate::dataset::distributed::{label_block, score_block};
     pub use crate::dataset::folder::{GivenRules, Recorded};
-    pub use crate::dataset::pool::{Pool, write_pool};
+    pub use crate::dataset::pool::{Pool, PoolRow, write_pool};
+    pub use crate::dataset::table::Table;
     pub use crate::dataset::{ReadOptions, holds_trials, read_both, read_rollouts, read_trials, scan_rollouts};
     pub use crate::formats::{
-        Array, AsInput, Cancel, Input, MAX_HEADER_BYTES, MAX_NESTING, MAX_RECORD_BYTES, Progress,
+        Array, AsInput, Cancel, Input, MAX_HEADER_BYTES, MAX_NESTING, MAX_RECORD_BYTES, Progress, Warn,
     };
-    pub use crate::records::{Fields, Labels, Name, Needs};
+    pub use crate::records::{Fields, FromValue, Labels, Name, Needs, Value};
 }
 
 /// Finds the faults in rollouts that would otherwise be trained on in silence. See docs/check.md.
@@ -119,7 +120,8 @@ pub mod io {
 #[cfg(feature = "files")]
 pub mod check {
     pub use crate::checks::*;
-    pub use crate::dataset::check::{CheckOptions, check, refuse_suspect};
+    pub use crate::dataset::check::{CheckOptions, check};
+    pub use crate::dataset::table::refuse_suspect;
 }
 
 #[cfg(doctest)]

@@ -1,9 +1,14 @@
 """Scores student and teacher log-probs for on-policy distillation, with the same bits on CPU and GPU.
 
-Data flows one way:
+From data to a training pool:
 
-    logits --token_logprobs--> log-probs --response_scores--> scores --select_frontier--> states to bridge from
-    scores of what was played there --accept_bridge--> decisions --training_pool--> what to train on
+    rollouts = read_rollouts("rollouts.jsonl", keep_records=True)
+    frontier = rollouts.select()
+    judged = rollouts.accept("trials.jsonl")
+    pool = judged.pool()
+
+Each step also stands alone, for arrays: `token_logprobs`, `response_scores`, `select_frontier`, `accept_bridge` and
+`training_pool`.
 """
 
 from ._accept import (
@@ -19,20 +24,22 @@ from ._accept import (
 )
 from ._diagnostic import Diagnostic, diagnostic
 from ._divergences import Divergences, token_divergences
-from ._errors import DeviceError, InvalidResponseError
-from ._files import Checked, Finding, Rollouts, check, read_rollouts, read_trials
+from ._errors import DataWarning, DeviceError, InvalidResponseError
+from ._files import Checked, Finding, check, read_rollouts, read_trials
 from ._frontier import Candidate, select_frontier, state_key
 from ._logits import logit_scores, token_logprobs
 from ._native import VERSION as _VERSION
 from ._report import report
 from ._save import save_records, save_rollouts
 from ._scores import Scores, Status, response_scores, token_gaps
+from ._table import Judged, Rollouts, Tokens
 
 __version__ = _VERSION
 
 __all__ = [
     "Candidate",
     "Checked",
+    "DataWarning",
     "Decision",
     "Decisions",
     "DeviceError",
@@ -40,10 +47,12 @@ __all__ = [
     "Divergences",
     "Finding",
     "InvalidResponseError",
+    "Judged",
     "PoolEntry",
     "Rollouts",
     "Scores",
     "Status",
+    "Tokens",
     "Trial",
     "Verdict",
     "accept_bridge",

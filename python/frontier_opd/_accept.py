@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Generic, Literal, TypeVar
 
@@ -13,6 +13,7 @@ import numpy as np
 from . import _native
 from ._arrays import ArrayLike, library_of, to_numpy
 from ._columns import Column, Id, column, count, floats, turn_ids
+from ._inputs import Reading
 from ._ragged import is_ragged
 
 Response = TypeVar("Response")
@@ -86,6 +87,36 @@ class Trial:
     continuation_complete: bool
     bridge_records: list[dict[str, Any]] | None = None
     """From `read_trials` with `keep_records`: the bridge's responses, as `training_pool` wants them."""
+    _origin: tuple[Origin, int] | None = field(default=None, init=False, repr=False)
+    """From `read_trials`: the table that has the guard's evidence, and this trial's index there."""
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A native table, and how it was read."""
+
+    table: _native.Table
+    reading: Reading
+
+
+class TaskColumn(list["Id | None"]):
+    """`Rollouts.task`. It leads `accept_trials` back to the table that has the guard's evidence."""
+
+    origin: Origin
+
+
+@dataclass(frozen=True, slots=True)
+class AcceptRules:
+    """The options of acceptance, as the native module takes them."""
+
+    continuation_horizon: int
+    margin: float
+    bridge_horizon: int | None
+
+    def __post_init__(self) -> None:
+        count("continuation_horizon", self.continuation_horizon)
+        if self.bridge_horizon is not None:
+            count("bridge_horizon", self.bridge_horizon)
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +162,7 @@ def accept_bridge(
         [(floats("old_agreement", old_agreement).tolist(), floats("new_agreement", new_agreement).tolist())],
         column("bridge_length", bridge_length),
         _flags(replay_succeeded, nonterminal_handoff, continuation_complete),
-        limits(continuation_horizon, margin, bridge_horizon),
+        AcceptRules(continuation_horizon, margin, bridge_horizon),
     )
     return Decision(Verdict(verdict), gain)
 
@@ -160,9 +191,9 @@ def accept_bridges(
         list(zip(old, new, strict=True)),
         column("bridge_length", bridge_length),
         _flags(replay_succeeded, nonterminal_handoff, continuation_complete),
-        limits(continuation_horizon, margin, bridge_horizon),
+        AcceptRules(continuation_horizon, margin, bridge_horizon),
     )
-    return _decisions(decided, old_agreement)
+    return as_decisions(decided, old_agreement)
 
 
 def accept_trials(
@@ -180,21 +211,26 @@ def accept_trials(
 
     `agreement`, `task`, `trajectory` and `turn` describe the rollouts' responses, in any order. A trial
     whose start is not among them is an error. The options are those of `accept_bridge`.
+
+    With `**rollouts.ids` and the trials of `read_trials`, the guard sees both together, as in `Rollouts.accept`. It
+    lets pass what either read was told to allow. Bare numbers hold nothing for it to go by.
     """
     trials = list(trials)
+    if isinstance(task, TaskColumn):
+        _guard_together(task.origin, [trial._origin for trial in trials if trial._origin is not None])
 
-    def field(name: str) -> list[Any]:
+    def each(name: str) -> list[Any]:
         return [getattr(trial, name) for trial in trials]
 
     decided = _native.accept_trials(
         floats("agreement", agreement),
         turn_ids(task, trajectory, turn),
-        turn_ids(field("task"), field("trajectory"), field("turn")),
-        list(zip(_windows("bridge", field("bridge")), _windows("continuation", field("continuation")), strict=True)),
-        _flags(field("replay_succeeded"), field("nonterminal_handoff"), field("continuation_complete")),
-        limits(continuation_horizon, margin, bridge_horizon),
+        turn_ids(each("task"), each("trajectory"), each("turn")),
+        list(zip(_windows("bridge", each("bridge")), _windows("continuation", each("continuation")), strict=True)),
+        _flags(each("replay_succeeded"), each("nonterminal_handoff"), each("continuation_complete")),
+        AcceptRules(continuation_horizon, margin, bridge_horizon),
     )
-    return _decisions(decided, agreement)
+    return as_decisions(decided, agreement)
 
 
 def training_pool(
@@ -219,6 +255,14 @@ def training_pool(
         else PoolEntry(played[trial][index], "bridge", trial, index)
         for trial, index in _native.training_pool(len(students), list(map(len, played)), accepted)
     ]
+
+
+def _guard_together(rollouts: Origin, trials: list[tuple[Origin, int]]) -> None:
+    allowances = [rollouts.reading.allow_suspect, *(origin.reading.allow_suspect for origin, _ in trials)]
+    if trials and True not in allowances:
+        kinds = {kind for allowed in allowances for kind in _native.allowed_kinds(allowed)}
+        scored = [(origin.table, index) for origin, index in trials]
+        rollouts.table.guard_with(scored, replace(rollouts.reading, allow_suspect=kinds))
 
 
 def _responses(name: str, responses: Iterable[Response]) -> list[Response]:
@@ -252,13 +296,8 @@ def _flags(replay: Column, handoff: Column, complete: Column) -> tuple[object, o
     )
 
 
-def limits(continuation_horizon: int, margin: float, bridge_horizon: int | None) -> tuple[int, float, int | None]:
-    """The options of acceptance, as the native module takes them."""
-    longest = None if bridge_horizon is None else count("bridge_horizon", bridge_horizon)
-    return count("continuation_horizon", continuation_horizon), margin, longest
-
-
-def _decisions(decided: list[tuple[str, float | None]], like: ArrayLike) -> Decisions:
+def as_decisions(decided: list[tuple[str, float | None]], like: ArrayLike) -> Decisions:
+    """The native module's verdicts and gains, in arrays of the kind of `like`."""
     verdicts = [Verdict(verdict) for verdict, _ in decided]
     accepted = np.array([verdict is Verdict.ACCEPTED for verdict in verdicts], np.bool_)
     gains = np.array([math.nan if gain is None else gain for _, gain in decided], np.float64)

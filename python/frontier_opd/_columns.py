@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arrays import ArrayLike, from_list, is_array, is_list, to_numpy
+from . import _native
+from ._arrays import ArrayLike, from_list, is_array, is_list, library_of, to_numpy
 from ._ragged import rows_of
 
 Id: TypeAlias = str | int
@@ -19,7 +20,6 @@ Column: TypeAlias = Any
 
 LABELS: tuple[str, ...] = ("task", "trajectory", "turn", "state", "remaining_turns")
 """The fields that hold ids or counts."""
-_EXACT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24}
 
 
 def column(name: str, values: Column) -> object:
@@ -68,15 +68,10 @@ def field_of(record: Mapping[str, Any], name: str) -> Any:
 
 
 def refuse_rounded(name: str, values: ArrayLike) -> None:
-    """Refuses ids in a float type too narrow for them, where two ids may have been rounded to one."""
-    array = to_numpy(name, values)
-    # By now bfloat16 has been widened, so only the original knows that it was one.
-    kind = "bfloat16" if "bfloat16" in str(getattr(values, "dtype", "")) else array.dtype.name
-    if kind in _EXACT_BITS and (abs(array.astype(np.float64)) >= 2 ** _EXACT_BITS[kind]).any():
-        raise ValueError(
-            f"{name} is {kind}, which rounds integers from {2 ** _EXACT_BITS[kind]} on, so that different ones "
-            "may have become the same. Keep it as integers"
-        )
+    """Holds ids to the readers' rule about narrow floats, which cannot apply once they have become Python's floats."""
+    # numpy's kind for bfloat16 is "V".
+    if to_numpy(name, values).dtype.kind in "fV":
+        _native.refuse_rounded(library_of(values).lend(name, values, 0))
 
 
 def turn_ids(task: Column, trajectory: Column, turn: Column) -> tuple[object, object, object]:

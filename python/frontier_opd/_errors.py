@@ -1,4 +1,7 @@
-"""The package's own exceptions. Other bad input raises ValueError or TypeError."""
+"""The package's own exceptions and warning. Other bad input raises ValueError or TypeError."""
+
+import sys
+import warnings
 
 
 class InvalidResponseError(ValueError):
@@ -20,3 +23,15 @@ class InvalidResponseError(ValueError):
 
 class DeviceError(RuntimeError):
     """A GPU is absent, out of memory or has failed."""
+
+
+class DataWarning(UserWarning):
+    """The data can be used, but looks wrong: a batch that is 0 throughout, say."""
+
+
+def warn(message: str) -> None:
+    """Gives a `DataWarning` that points at the first caller outside this package. The native module calls it."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DataWarning, stacklevel=level)

@@ -6,47 +6,14 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from . import _native
-from ._accept import Trial
+from ._accept import Origin, Trial
 from ._arrays import OnInvalid
-from ._columns import Id, count
+from ._columns import count
 from ._inputs import Allowed, Data, Path, Paths, Reading, inputs
-from ._scores import Scores
-
-
-@dataclass(eq=False, slots=True)
-class Rollouts:
-    """The responses of a batch, scored. Each list has one entry a response, None where it was not read."""
-
-    scores: Scores
-    task: list[Id | None]
-    trajectory: list[Id | None]
-    turn: list[int | None]
-    state: list[Id | None]
-    valid_actions: list[bool | None]
-    replayable_prefix: list[bool | None]
-    remaining_turns: list[int | None]
-    records: list[dict[str, Any]] | None
-    """With `keep_records`: all of each response's own fields, the log-probs included."""
-
-    def __len__(self) -> int:
-        return len(self.task)
-
-    def __repr__(self) -> str:
-        return f"<Rollouts of {len(self)} responses>"
-
-    @property
-    def ids(self) -> dict[str, Any]:
-        """The columns that `accept_trials` takes."""
-        return {"task": self.task, "trajectory": self.trajectory, "turn": self.turn}
-
-    @property
-    def visits(self) -> dict[str, Any]:
-        """The columns that `select_frontier` takes."""
-        names = ("state", "valid_actions", "replayable_prefix", "remaining_turns")
-        return self.ids | {name: getattr(self, name) for name in names}
+from ._table import Rollouts, Tokens, parsed_records
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +55,7 @@ class Checked:
 
 
 def read_rollouts(
-    paths: Data,
+    data: Data,
     *,
     needs: Literal["scores", "ids", "states"] = "states",
     fields: Mapping[str, str] | None = None,
@@ -98,11 +65,12 @@ def read_rollouts(
     on_invalid: OnInvalid = "raise",
     allow_suspect: Allowed = False,
     keep_records: bool = False,
+    keep_tokens: bool = False,
 ) -> Rollouts:
     """Reads and scores rollouts, from memory or in any format that the command reads.
 
     Args:
-        paths: A file; a list of dicts; a dict of columns, or of arrays as in an npz file; a table with an Arrow stream,
+        data: A file; a list of dicts; a dict of columns, or of arrays as in an npz file; a table with an Arrow stream,
             such as a DataFrame or a `datasets.Dataset`; or a list of files and tables, which are read as one batch.
         needs: What every response must have: log-probs alone ("scores"), also task, trajectory and turn
             ("ids"), or also a state and both flags ("states"). States and flags are read only for the last.
@@ -113,7 +81,9 @@ def read_rollouts(
         on_invalid: "skip" gives an invalid response its status instead of raising.
         allow_suspect: Goes on in spite of the faults that the guard stops on: all of them if True, or those named, as
             in `["shifted_teacher"]`. They are not looked for when only scores are needed.
-        keep_records: Fills `Rollouts.records`. Without it, memory does not grow with the tokens.
+        keep_records: Fills `Rollouts.records`, from which `Judged.pool` makes its rows.
+        keep_tokens: Fills `Rollouts.tokens`. Every response must then have one of `token_ids` for each log-prob.
+            Without either, memory does not grow with the tokens.
 
     Raises:
         ValueError: The data is bad. The message names the file and the line, or the row.
@@ -128,14 +98,14 @@ def read_rollouts(
         on_invalid=on_invalid,
         allow_suspect=allow_suspect,
         keep_records=keep_records,
+        keep_tokens=keep_tokens,
     )
-    found = _native.read_rollouts(inputs(paths, "rollouts", reading), reading)
-    scores, records = Scores(*found.pop("scores")), _parsed(found.pop("records"), reading)
-    return Rollouts(scores, records=records, **found)
+    table, records, tokens = _native.Table.read(inputs(data, "rollouts", reading), reading)
+    return Rollouts(Origin(table, reading), parsed_records(records, reading), Tokens(**tokens) if keep_tokens else None)
 
 
 def read_trials(
-    paths: Data,
+    data: Data,
     *,
     fields: Mapping[str, str] | None = None,
     single_task: bool = False,
@@ -143,7 +113,7 @@ def read_trials(
     allow_suspect: Allowed = False,
     keep_records: bool = False,
 ) -> list[Trial]:
-    """Reads trials and scores their responses, for `accept_trials`.
+    """Reads trials and scores their responses, for `accept_trials`. `Rollouts.accept` does both in one call.
 
     `keep_records` fills `Trial.bridge_records`. The other arguments and the errors are those of `read_rollouts`.
     """
@@ -155,8 +125,12 @@ def read_trials(
         allow_suspect=allow_suspect,
         keep_records=keep_records,
     )
-    found = _native.read_trials(inputs(paths, "trials", reading), reading)
-    return [Trial(bridge_records=_parsed(trial.pop("bridge_records"), reading), **trial) for trial in found]
+    origin = Origin(_native.Table.read_trials(inputs(data, "trials", reading), reading), reading)
+    trials = []
+    for index, found in enumerate(origin.table.trials()):
+        trials.append(Trial(bridge_records=parsed_records(found.pop("bridge_records"), reading), **found))
+        object.__setattr__(trials[-1], "_origin", (origin, index))  # A Trial is frozen.
+    return trials
 
 
 def check(
@@ -196,7 +170,3 @@ def check(
 
 def _listed(paths: Paths) -> list[Path]:
     return [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
-
-
-def _parsed(records: list[str], reading: Reading) -> list[dict[str, Any]] | None:
-    return list(map(json.loads, records)) if reading.keep_records else None

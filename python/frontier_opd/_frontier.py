@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from . import _native
@@ -31,6 +32,21 @@ class Candidate(NamedTuple):
     """The representative's turn."""
 
 
+@dataclass(frozen=True, slots=True)
+class SelectRules:
+    """The options of selection, as the native module takes them."""
+
+    budget: int
+    bridge_horizon: int
+    continuation_horizon: int
+    min_score: float | None
+
+    def __post_init__(self) -> None:
+        count("budget", self.budget)
+        count("bridge_horizon", self.bridge_horizon)
+        count("continuation_horizon", self.continuation_horizon)
+
+
 def select_frontier(
     disagreement: ArrayLike,
     *,
@@ -49,14 +65,15 @@ def select_frontier(
     """Chooses each task's `budget` distinct states of highest disagreement.
 
     Tasks come out in order of first appearance, and ties go to the earliest eligible (trajectory, turn).
-    Each column is a list or an array with one value a response, or one value for all.
+    Each column is a list or an array with one value a response, or one value for all. A value means what it does in a
+    file. This takes bare scores, so no guard runs: `Rollouts.select` starts from log-probs.
 
     Args:
         disagreement: `Scores.disagreement`. A response with NaN takes no part.
         task: Strings or integers. States are never shared between tasks.
         trajectory: Strings or integers.
         turn: Integers; consecutive turns differ by 1. A repeated (task, trajectory, turn) is an error.
-        state: Strings or integers, such as `state_key` makes. An empty string is never chosen.
+        state: Strings or integers, such as `state_key` makes. An empty string or None is never chosen.
         valid_actions: The collector's word that the turn's actions were legal.
         replayable_prefix: The collector's word that the history before the turn can be replayed.
         remaining_turns: Turns that the trajectory has from here on, this one included. A visit needs
@@ -72,19 +89,10 @@ def select_frontier(
         column("replayable_prefix", replayable_prefix),
         column("remaining_turns", remaining_turns),
     )
-    rules = limits(budget, bridge_horizon, continuation_horizon)
+    rules = SelectRules(budget, bridge_horizon, continuation_horizon, min_score)
     ids = turn_ids(task, trajectory, turn)
-    chosen = _native.select_frontier(floats("disagreement", disagreement), ids, visits, rules, min_score)
+    chosen = _native.select_frontier(floats("disagreement", disagreement), ids, visits, rules)
     return list(map(Candidate._make, chosen))
-
-
-def limits(budget: int, bridge_horizon: int, continuation_horizon: int) -> tuple[int, int, int]:
-    """The counts among the options of selection, as the native module takes them."""
-    return (
-        count("budget", budget),
-        count("bridge_horizon", bridge_horizon),
-        count("continuation_horizon", continuation_horizon),
-    )
 
 
 def state_key(observation: str, actions: Iterable[str]) -> str:

@@ -49,6 +49,7 @@ class Reading:
     on_invalid: str = "raise"
     allow_suspect: Allowed = False
     keep_records: bool = False
+    keep_tokens: bool = False
 
     def __post_init__(self) -> None:
         for name, source in self.fields.items():

@@ -14,7 +14,7 @@ import pyarrow as pa
 from . import _native
 from ._arrays import OnInvalid
 from ._columns import count, floats
-from ._frontier import Candidate, limits
+from ._frontier import Candidate, SelectRules
 from ._inputs import PER_TOKEN, Allowed, Reading, from_rows
 from ._scores import Status
 
@@ -84,8 +84,8 @@ def select_frontier(
         assume_eligible=assume_eligible,
         allow_suspect=allow_suspect,
     )
-    rules = limits(budget, bridge_horizon, continuation_horizon)
-    _native.select_among([], reading, rules, min_score)  # Refuses a bad option now, not after the shuffle.
+    rules = SelectRules(budget, bridge_horizon, continuation_horizon, min_score)
+    _native.select_among([], reading, rules)  # Refuses a bad option now, not after the shuffle.
     if count("partitions", partitions) == 0:
         raise ValueError("partitions must be at least 1")
 
@@ -100,7 +100,7 @@ def select_frontier(
 
     def select_among(table: Any) -> Any:
         responses = table["response"].to_pylist() if len(table) else []
-        return _table(list(map(Candidate._make, _native.select_among(responses, reading, rules, min_score))))
+        return _table(list(map(Candidate._make, _native.select_among(responses, reading, rules))))
 
     visits = scored.map_batches(keep_visits, batch_format="pyarrow", batch_size=None)
     visits = visits.repartition(partitions, keys=["task"] if partitions > 1 else None)

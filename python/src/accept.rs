@@ -1,43 +1,54 @@
 //! Bridge acceptance and the training pool.
 
-use frontier_opd::{AcceptOptions, Decision, Error, PoolEntry, Result, Trial, Verdict};
+use frontier_opd::{AcceptOptions, Decision, Error, Result, Trial, Verdict};
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 
 use crate::column::{Column, TurnIds};
 use crate::error::OrRaise;
+use crate::table::trial_and_index;
 
-/// The continuation horizon, the margin and the bridge horizon.
-pub type Limits = (usize, f64, Option<usize>);
-/// Each trial's verdict and gain.
-type Decisions = Vec<(&'static str, Option<f64>)>;
-
-/// The library's form of the limits.
-pub fn options((continuation_horizon, margin, bridge_horizon): Limits) -> AcceptOptions {
-    AcceptOptions { continuation_horizon, margin, bridge_horizon }
+/// `_accept.AcceptRules`.
+#[derive(Clone, Copy, FromPyObject)]
+pub struct AcceptRules {
+    continuation_horizon: usize,
+    pub margin: f64,
+    bridge_horizon: Option<usize>,
 }
 
-fn named(decisions: Result<Vec<Decision>>) -> PyResult<Decisions> {
+impl AcceptRules {
+    /// The library's form.
+    pub fn options(self) -> AcceptOptions {
+        let Self { continuation_horizon, margin, bridge_horizon } = self;
+        AcceptOptions { continuation_horizon, margin, bridge_horizon }
+    }
+}
+
+/// Each trial's verdict and gain.
+pub type Decisions = Vec<(&'static str, Option<f64>)>;
+
+/// The form in which Python takes decisions.
+pub fn named(decisions: Result<Vec<Decision>>) -> PyResult<Decisions> {
     Ok(decisions.or_raise()?.iter().map(|decision| (decision.verdict.name(), decision.gain)).collect())
 }
 
-/// The collector's three flags for each trial.
-struct Flags([Column<bool>; 3]);
-
-impl Flags {
-    fn read([replay, handoff, complete]: &[Bound<PyAny>; 3], trials: usize) -> PyResult<Self> {
-        let read = |name, values| Column::read(name, values, trials, "trial");
-        Ok(Self([
-            read("replay_succeeded", replay)?,
-            read("nonterminal_handoff", handoff)?,
-            read("continuation_complete", complete)?,
-        ]))
-    }
-
-    fn trial<'a>(&self, trial: usize, bridge: &'a [f64], continuation: &'a [f64]) -> Trial<'a> {
-        let [replay_succeeded, nonterminal_handoff, continuation_complete] = self.0.each_ref().map(|flag| flag[trial]);
-        Trial { replay_succeeded, nonterminal_handoff, continuation_complete, bridge, continuation }
-    }
+/// Each trial, from the collector's three flags and its `(bridge, continuation)`.
+fn trials<'a>(
+    [replay, handoff, complete]: &[Bound<PyAny>; 3],
+    played: impl ExactSizeIterator<Item = (&'a [f64], &'a [f64])>,
+) -> PyResult<Vec<Trial<'a>>> {
+    let read = |name, values| Column::<bool>::read(name, values, played.len(), "trial");
+    let replay_succeeded = read("replay_succeeded", replay)?;
+    let nonterminal_handoff = read("nonterminal_handoff", handoff)?;
+    let continuation_complete = read("continuation_complete", complete)?;
+    let trial = |(number, (bridge, continuation)): (usize, _)| Trial {
+        replay_succeeded: replay_succeeded[number],
+        nonterminal_handoff: nonterminal_handoff[number],
+        continuation_complete: continuation_complete[number],
+        bridge,
+        continuation,
+    };
+    Ok(played.enumerate().map(trial).collect())
 }
 
 /// Judges each `(old, new)` pair of windows. The first `bridge_length` of a new window are the bridge.
@@ -47,19 +58,21 @@ pub fn accept_bridges(
     windows: Vec<(Vec<f64>, Vec<f64>)>,
     bridge_length: &Bound<PyAny>,
     flags: [Bound<PyAny>; 3],
-    limits: Limits,
+    rules: AcceptRules,
 ) -> PyResult<Decisions> {
     let bridge_length = Column::<u64>::read("bridge_length", bridge_length, windows.len(), "trial")?;
-    let flags = Flags::read(&flags, windows.len())?;
+    let split = |number: usize| {
+        let new = &windows[number].1;
+        new.split_at((bridge_length[number] as usize).min(new.len()))
+    };
+    let trials = trials(&flags, (0..windows.len()).map(split))?;
     let decide = |(number, (old, new)): (usize, &(Vec<f64>, Vec<f64>))| {
-        let length = bridge_length[number] as usize;
-        let (bridge, continuation) = new.split_at(length.min(new.len()));
-        let trial = flags.trial(number, bridge, continuation);
-        if bridge.len() < length && trial.replay_succeeded {
+        let (trial, length) = (trials[number], bridge_length[number] as usize);
+        if trial.bridge.len() < length && trial.replay_succeeded {
             let cause = format!("bridge_length is {length}, but the new window has {} responses", new.len());
             return Err(Error::Trial { trial: number, cause });
         }
-        frontier_opd::accept_bridge(old, &trial, &options(limits)).map_err(|error| match error {
+        frontier_opd::accept_bridge(old, &trial, &rules.options()).map_err(|error| match error {
             Error::Trial { cause, .. } => Error::Trial { trial: number, cause },
             other => other,
         })
@@ -76,17 +89,15 @@ pub fn accept_trials(
     starts: [Bound<PyAny>; 3],
     played: Vec<(Vec<f64>, Vec<f64>)>,
     flags: [Bound<PyAny>; 3],
-    limits: Limits,
+    rules: AcceptRules,
 ) -> PyResult<Decisions> {
     let agreement = agreement.as_slice()?;
     let (ids, starts) = (TurnIds::read(&ids, agreement.len(), "row")?, TurnIds::read(&starts, played.len(), "trial")?);
-    let flags = Flags::read(&flags, played.len())?;
+    let trials = trials(&flags, played.iter().map(|(bridge, continuation)| (&bridge[..], &continuation[..])))?;
     named(py.detach(|| {
         let rollouts: Vec<_> = agreement.iter().enumerate().map(|(row, &value)| (ids.get(row), value)).collect();
-        let numbered = played.iter().enumerate();
-        let trials: Vec<_> =
-            numbered.map(|(n, (bridge, rest))| (starts.get(n), flags.trial(n, bridge, rest))).collect();
-        frontier_opd::accept_trials(&rollouts, &trials, &options(limits))
+        let trials: Vec<_> = trials.iter().enumerate().map(|(number, &trial)| (starts.get(number), trial)).collect();
+        frontier_opd::accept_trials(&rollouts, &trials, &rules.options())
     }))
 }
 
@@ -104,9 +115,5 @@ pub fn training_pool(
             Decision { verdict: if accepted[trial] { Verdict::Accepted } else { Verdict::BelowMargin }, gain: None },
         )
     });
-    let place = |entry| match entry {
-        PoolEntry::Student { row } => (None, row),
-        PoolEntry::Bridge { trial, step } => (Some(trial), step),
-    };
-    Ok(frontier_opd::training_pool(students, trials).map(place).collect())
+    Ok(frontier_opd::training_pool(students, trials).map(trial_and_index).collect())
 }

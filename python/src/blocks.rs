@@ -1,16 +1,15 @@
 //! A dataset in blocks, for Ray. Between the steps, a response travels as the text of [`Response::to_bytes`].
 
-use frontier_opd::check::refuse_suspect;
-use frontier_opd::io::{self, Response};
-use frontier_opd::{Result, SelectOptions};
+use frontier_opd::Result;
+use frontier_opd::io::{self, Response, Table};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::error::OrRaise;
-use crate::files::scores;
-use crate::frontier::candidate_fields;
+use crate::frontier::{SelectRules, candidate_fields};
 use crate::input::Input;
 use crate::reading::Reading;
+use crate::table::scores;
 
 fn shipped(response: &Response) -> String {
     String::from_utf8(response.to_bytes()).expect("JSON is text")
@@ -58,19 +57,16 @@ pub fn select_among<'py>(
     py: Python<'py>,
     responses: Vec<String>,
     reading: Reading,
-    limits: [usize; 3],
-    min_score: Option<f64>,
+    rules: SelectRules,
 ) -> PyResult<Vec<Bound<'py, PyTuple>>> {
-    let responses = reading.run(move |options| {
+    let table = reading.run(move |options| {
         let responses = responses.iter().map(|text| Response::from_bytes(text.as_bytes()));
         let mut responses = responses.collect::<Result<Vec<_>>>()?;
         // Blocks arrive in any order, and the guard's verdict should not depend on it.
         responses.sort_by(|a, b| order(a).cmp(&order(b)));
-        refuse_suspect(&responses, &[], &options).map(|()| responses)
+        Table::new(responses, Vec::new(), &options)
     })?;
-    let [budget, bridge_horizon, continuation_horizon] = limits;
-    let options = SelectOptions { budget, bridge_horizon, continuation_horizon, min_score };
-    let chosen = py.detach(|| io::select(&responses, &options)).or_raise()?;
+    let chosen = py.detach(|| table.select(&rules.options())).or_raise()?;
     chosen.into_iter().map(|candidate| candidate_fields(py, candidate)).collect()
 }
 

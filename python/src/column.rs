@@ -1,110 +1,127 @@
 //! Arguments that give one value a row, or one value for all rows.
 
-use frontier_opd::{Id, TurnId};
+use frontier_opd::io::{self, FromValue, Value};
+use frontier_opd::{DType, Id, TurnId, View};
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyBool, PyFloat, PyList, PyString};
 
-/// What a column can hold.
+use crate::array::{Array, dtype_name};
+use crate::error::OrRaise;
+use crate::route::stream_of;
+
+/// A Python object as the readers' rules take a field's value.
+pub fn value_of<'a>(object: &'a Bound<PyAny>) -> Value<'a> {
+    let other = Value::Nested("".into());
+    if object.is_none() {
+        Value::Null
+    } else if let Ok(text) = object.cast::<PyString>() {
+        text.to_cow().map_or(other, Value::Text)
+    } else if let Ok(flag) = object.cast::<PyBool>() {
+        Value::Bool(flag.is_true())
+    } else if let Ok(float) = object.cast::<PyFloat>() {
+        Value::from_float(float.value(), f64::MANTISSA_DIGITS)
+    } else if let Ok(integer) = object.extract::<i64>().map(i128::from).or_else(|_| object.extract()) {
+        Value::Integer(integer)
+    } else if let Ok(flag) = object.extract() {
+        Value::Bool(flag)
+    } else {
+        // A float of an array library, which may be as narrow as any.
+        let digits = DType::BF16.float_digits().unwrap_or_default();
+        object.extract().map_or(other, |float| Value::from_float(float, digits))
+    }
+}
+
+/// Refuses an array of ids or counts if its float type may have rounded one. Call it before widening the type.
+#[pyfunction]
+pub fn refuse_rounded(array: &Array) -> PyResult<()> {
+    let Some(digits) = array.dtype.float_digits().filter(|&digits| digits < f64::MANTISSA_DIGITS) else {
+        return Ok(());
+    };
+    let bytes = array.gather(stream_of(array, 0).or_raise()?.as_ref()).or_raise()?;
+    let values = View::row(&bytes[..], array.dtype);
+    let is_rounded = |value: f64| value.fract() == 0.0 && matches!(Value::from_float(value, digits), Value::Float(_));
+    if (0..values.shape().1).any(|index| is_rounded(values.number(0, index))) {
+        let (name, dtype, first) = (&array.name, dtype_name(array.dtype), 1u64 << digits);
+        return Err(PyValueError::new_err(format!(
+            "{name} is {dtype}, which rounds integers from {first} on, so that different ones may have become the \
+            same. Keep it as integers"
+        )));
+    }
+    Ok(())
+}
+
+/// What a column can hold. The rules are the readers', so a value means here what it means in a file.
 pub trait Cell: Sized {
     /// Completes "must be ...".
     const EXPECTED: &'static str;
-    /// From a Python value.
-    fn read(value: &Bound<PyAny>) -> Option<Self>;
-    /// From an element of an int64 array.
-    fn from_integer(value: i64) -> Option<Self>;
-}
 
-/// An integer, also where pandas has made it a float. A bool is not one.
-fn integer<'py, T: FromPyObjectOwned<'py> + TryFrom<i64>>(value: &Bound<'py, PyAny>) -> Option<T> {
-    match value.cast::<PyFloat>().map(|float| float.value()) {
-        // From 2^53 on, a float may be a different id, rounded.
-        Ok(float) => (float.fract() == 0.0 && float.abs() < 2f64.powi(53)).then(|| (float as i64).try_into().ok())?,
-        Err(_) if value.is_instance_of::<PyBool>() => None,
-        Err(_) => value.extract().ok(),
+    /// From a value that has been converted.
+    fn from_value(value: &Value) -> Option<Self>;
+
+    /// From a Python object.
+    fn read(object: &Bound<PyAny>) -> Option<Self> {
+        Self::from_value(&value_of(object))
     }
 }
 
-impl Cell for i64 {
-    const EXPECTED: &'static str = "an integer";
+macro_rules! cells_as_in_files {
+    ($($type:ty),*) => {$(
+        impl Cell for $type {
+            const EXPECTED: &'static str = <Self as FromValue>::EXPECTED;
 
-    fn read(value: &Bound<PyAny>) -> Option<Self> {
-        integer(value)
-    }
-
-    fn from_integer(value: i64) -> Option<Self> {
-        Some(value)
-    }
+            fn from_value(value: &Value) -> Option<Self> {
+                FromValue::from_value(value)
+            }
+        }
+    )*};
 }
-
-impl Cell for u64 {
-    const EXPECTED: &'static str = "an integer of 0 or more";
-
-    fn read(value: &Bound<PyAny>) -> Option<Self> {
-        integer(value)
-    }
-
-    fn from_integer(value: i64) -> Option<Self> {
-        value.try_into().ok()
-    }
-}
+cells_as_in_files!(i64, u64, bool);
 
 impl<T: Cell> Cell for Option<T> {
     const EXPECTED: &'static str = T::EXPECTED;
 
-    fn read(value: &Bound<PyAny>) -> Option<Self> {
-        if value.is_none() { Some(None) } else { T::read(value).map(Some) }
+    fn from_value(value: &Value) -> Option<Self> {
+        if *value == Value::Null { Some(None) } else { T::from_value(value).map(Some) }
     }
 
-    fn from_integer(value: i64) -> Option<Self> {
-        T::from_integer(value).map(Some)
-    }
-}
-
-impl Cell for bool {
-    const EXPECTED: &'static str = "True, False, 1 or 0";
-
-    fn read(value: &Bound<PyAny>) -> Option<Self> {
-        value.extract().ok().filter(|&number: &f64| number == 0.0 || number == 1.0).map(|number| number == 1.0)
-    }
-
-    fn from_integer(value: i64) -> Option<Self> {
-        (0..=1).contains(&value).then_some(value == 1)
+    fn read(object: &Bound<PyAny>) -> Option<Self> {
+        T::read(object).map(Some).or_else(|| Self::from_value(&value_of(object)))
     }
 }
 
-/// An [`Id`] that keeps its text alive.
+/// A task, trajectory or state.
 pub enum Name {
-    /// An integer.
-    Integer(Id<'static>),
-    /// A string.
-    Text(PyBackedStr),
+    /// A Python string, which is not copied.
+    Borrowed(PyBackedStr),
+    /// Anything else.
+    Owned(io::Name),
 }
 
 impl Name {
     /// The id.
     pub fn id(&self) -> Id<'_> {
         match self {
-            Self::Integer(id) => *id,
-            Self::Text(text) => Id::from(&**text),
+            Self::Borrowed(text) => Id::from(&**text),
+            Self::Owned(name) => name.id(),
         }
     }
 }
 
 impl Cell for Name {
-    const EXPECTED: &'static str = "a string or an integer of at most 64 bits";
+    const EXPECTED: &'static str = io::Name::EXPECTED;
 
-    fn read(value: &Bound<PyAny>) -> Option<Self> {
-        if value.is_instance_of::<PyString>() {
-            return value.extract().ok().map(Self::Text);
-        }
-        integer::<i64>(value).map(Id::from).or_else(|| integer::<u64>(value).map(Id::from)).map(Self::Integer)
+    fn from_value(value: &Value) -> Option<Self> {
+        io::Name::from_value(value).map(Self::Owned)
     }
 
-    fn from_integer(value: i64) -> Option<Self> {
-        Some(Self::Integer(value.into()))
+    fn read(object: &Bound<PyAny>) -> Option<Self> {
+        match object.is_instance_of::<PyString>() {
+            true => object.extract().ok().map(Self::Borrowed),
+            false => Self::from_value(&value_of(object)),
+        }
     }
 }
 
@@ -137,7 +154,9 @@ impl<T: Cell> Column<T> {
                 .map(|(row, value)| T::read(&value).ok_or_else(|| refuse(Some(row), &value)))
                 .collect()
         } else if let Ok(array) = values.cast::<PyArray1<i64>>() {
-            let cell = |(row, &value): (usize, &i64)| T::from_integer(value).ok_or_else(|| refuse(Some(row), &value));
+            let cell = |(row, &value): (usize, &i64)| {
+                T::from_value(&Value::Integer(value.into())).ok_or_else(|| refuse(Some(row), &value))
+            };
             array.readonly().as_slice()?.iter().enumerate().map(cell).collect()
         } else {
             return T::read(values).map(Self::Same).ok_or_else(|| refuse(None, values));

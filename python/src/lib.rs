@@ -12,10 +12,13 @@ mod frontier;
 mod input;
 mod logits;
 mod placed;
+mod pool;
 mod reading;
 mod report;
 mod route;
 mod score;
+mod table;
+mod tokens;
 
 use pyo3::prelude::*;
 
@@ -41,9 +44,10 @@ mod _native {
         accept::{accept_bridges, accept_trials, training_pool},
         array::Array,
         blocks::{label_block, score_block, select_among},
+        column::refuse_rounded,
         diagnostic,
         divergence::{backward, forward, response_means},
-        files::{check, judge, read_rollouts, read_trials, run, save},
+        files::{check, run, save},
         frontier::select_frontier,
         input::Input,
         logits::token_logprobs,
@@ -51,6 +55,7 @@ mod _native {
         report::report,
         score::score,
         state_key,
+        table::Table,
     };
 
     #[pymodule_export]

@@ -51,15 +51,22 @@ pub struct Reading<'py> {
     assume_eligible: bool,
     allow_suspect: Bound<'py, PyAny>,
     keep_records: bool,
+    keep_tokens: bool,
     on_invalid: Bound<'py, PyAny>,
 }
 
 impl Reading<'_> {
+    /// The names under which the fields are read.
+    pub fn fields(&self) -> Result<Fields> {
+        let mut fields = Fields::default();
+        self.fields.iter().try_for_each(|(field, source)| fields.rename(field, source))?;
+        Ok(fields)
+    }
+
     /// The library's form.
     pub fn options(self) -> Result<ReadOptions> {
         let allowed = Allowed::parse(&self.allow_suspect)?;
-        let mut fields = Fields::default();
-        self.fields.iter().try_for_each(|(field, source)| fields.rename(field, source))?;
+        let fields = self.fields()?;
         Ok(ReadOptions {
             scoring: Options { on_invalid: parse_on_invalid(&self.on_invalid)?, ..Options::default() },
             needs: match self.needs.as_str() {
@@ -68,7 +75,7 @@ impl Reading<'_> {
                 "states" => Needs::States,
                 other => return Err(Error::Argument(format!("needs is 'scores', 'ids' or 'states', not {other:?}"))),
             },
-            keep: Keep { json: self.keep_records, ..Keep::default() },
+            keep: Keep { json: self.keep_records, values: self.keep_tokens, token_ids: self.keep_tokens, gaps: false },
             fields,
             meta: self.meta,
             single_task: self.single_task,
@@ -79,7 +86,8 @@ impl Reading<'_> {
         })
     }
 
-    /// Runs `read` on a thread of its own, while this one lets Python handle its signals.
+    /// Runs `read` on a thread of its own, while this one lets Python handle its signals. Its warnings become
+    /// Python's once it has succeeded.
     ///
     /// If a handler raises, the read is cancelled and not waited for, since it may be stuck on a silent pipe.
     pub fn run<T: Send + 'static>(self, read: impl FnOnce(ReadOptions) -> Result<T> + Send + 'static) -> PyResult<T> {
@@ -87,10 +95,12 @@ impl Reading<'_> {
         let (py, cancelled) = (self.on_invalid.py(), Arc::new(AtomicBool::new(false)));
         let is_cancelled = cancelled.clone();
         let cancel = Arc::new(move || is_cancelled.load(Ordering::Relaxed));
-        let options = ReadOptions { cancel: Some(cancel), ..self.options().or_raise()? };
+        let (warning_sender, warnings) = channel();
+        let warn = Arc::new(move |warning: &str| drop(warning_sender.send(warning.to_owned())));
+        let options = ReadOptions { cancel: Some(cancel), warn: Some(warn), ..self.options().or_raise()? };
         let (sender, receiver) = channel();
         let reader = thread::Builder::new().spawn(move || sender.send(read(options)).is_ok())?;
-        py.detach(move || {
+        let result = py.detach(move || {
             loop {
                 match receiver.recv_timeout(SIGNAL_POLL) {
                     Ok(result) => return result.or_raise(),
@@ -101,6 +111,10 @@ impl Reading<'_> {
                     }
                 }
             }
-        })
+        })?;
+        for warning in warnings.try_iter() {
+            py.import("frontier_opd._errors")?.call_method1("warn", (warning,))?;
+        }
+        Ok(result)
     }
 }

@@ -82,11 +82,11 @@ def test_ids_keep_their_type_and_order():
         ({"state": ["a"]}, ValueError, "state has 1 values for 4 rows"),
         ({"turn": np.zeros((4, 1), int)}, ValueError, "turn must have one value a row"),
         ({"turn": [0, 1, 2.5, 0]}, TypeError, "row 2: turn must be an integer, not 2.5"),
-        ({"state": ["a", None, "a", "a"]}, TypeError, "row 1: state must be a string or an integer"),
-        ({"state": 2**64}, TypeError, "at most 64 bits"),
+        ({"task": ["a", None, "a", "a"]}, TypeError, "row 1: task must be text or an exact integer"),
+        ({"state": 2**64}, TypeError, "up to 64 bits"),
         ({"state": 2.0**53}, TypeError, "state must be"),
         ({"task": True}, TypeError, "task must be"),
-        ({"valid_actions": "False"}, TypeError, "valid_actions must be True, False, 1 or 0, not 'False'"),
+        ({"valid_actions": "no"}, TypeError, "valid_actions must be true, false, 1 or 0, not 'no'"),
         ({"valid_actions": None}, TypeError, "valid_actions must be"),
         ({"replayable_prefix": np.arange(4)}, TypeError, "row 2: replayable_prefix"),
         ({"remaining_turns": -1}, TypeError, "0 or more"),
@@ -97,6 +97,23 @@ def test_ids_keep_their_type_and_order():
 def test_bad_visits(changes, error, words):
     with pytest.raises(error, match=words):
         fo.select_frontier([1, 2, 3, 4], **{**VISITS, **changes})
+
+
+@pytest.mark.parametrize("name", VISITS)
+def test_a_label_means_what_it_does_in_a_file(name):
+    def outcome(select):
+        try:
+            return select()
+        except (TypeError, ValueError):
+            return "refused"
+
+    row = {field: values[0] if isinstance(values, list) else values for field, values in VISITS.items()}
+    sides = {"student_logp": [-1.0], "teacher_logp": [-3.0]}
+    values = ["7", "False", "TRUE", "", 7, -7, 7.0, 7.5, 1, 0.0, True, None, math.nan, 2**63, 2**64, 2.0**53]
+    for value in [*values, np.int64(7), np.float32(7), np.bool_(True)]:
+        given = row | {name: value}
+        in_a_file = outcome(lambda given=given: fo.read_rollouts([given | sides]).select())
+        assert outcome(lambda given=given: fo.select_frontier([2.0], **given)) == in_a_file, value
 
 
 def test_real_trials_by_every_route():

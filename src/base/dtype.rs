@@ -52,6 +52,17 @@ impl DType {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
 
+    /// For a float type, the binary digits of its precision. It holds every integer up to 2 to that power.
+    pub const fn float_digits(self) -> Option<u32> {
+        match self {
+            Self::BF16 => Some(half::bf16::MANTISSA_DIGITS),
+            Self::F16 => Some(half::f16::MANTISSA_DIGITS),
+            Self::F32 => Some(f32::MANTISSA_DIGITS),
+            Self::F64 => Some(f64::MANTISSA_DIGITS),
+            _ => None,
+        }
+    }
+
     /// Whether this is an integer type. `Bool` is not one.
     pub const fn is_integer(self) -> bool {
         !self.is_float() && !matches!(self, Self::Bool)

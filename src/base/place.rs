@@ -3,16 +3,21 @@
 use std::fmt;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// A record's place. It prints as, for example, `trials.jsonl, line 3, bridge response 0`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Place {
     /// The name of the file, or of the data in memory. It is safe to print.
+    #[serde(serialize_with = "str::serialize", deserialize_with = "shared_text")]
     pub(crate) file: Arc<str>,
     pub(crate) at: At,
     /// For a response of a trial: its part, and its index there.
     pub(crate) part: Option<(Part, u32)>,
+}
+
+fn shared_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<str>, D::Error> {
+    String::deserialize(deserializer).map(Arc::from)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,7 +34,7 @@ pub(crate) enum At {
     Ids { row: u64, ids: Box<str> },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum Part {
     Bridge,
     Continuation,

@@ -1,8 +1,8 @@
 //! Responses and trials once they are scored, with the evidence that the checks need.
 
 use super::Evidence;
-use crate::records::{Labels, Name, TokenIds};
-use crate::{Gaps, Occurrence, Place, Status, Trial, TurnId};
+use crate::records::{self, Extent, Labels, TokenIds};
+use crate::{Gaps, Occurrence, Place, Status, Trial};
 
 /// One response, scored. Its tokens are gone unless [`Keep`] asks for them.
 #[derive(Clone, Debug)]
@@ -19,6 +19,7 @@ pub struct Response {
     pub agreement: f64,
     /// Whether it has scores.
     pub status: Status,
+    pub(crate) extent: Extent,
     pub(crate) token_ids: TokenIds,
     pub(crate) evidence: Evidence,
     pub(crate) kept: Option<Box<Kept>>,
@@ -33,6 +34,8 @@ pub struct Keep {
     pub values: bool,
     /// [`Response::json`].
     pub json: bool,
+    /// [`Response::token_ids`]. A response that does not have one id for each log-prob is then an error.
+    pub token_ids: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -40,6 +43,7 @@ pub(crate) struct Kept {
     pub gaps: Option<Gaps>,
     pub values: Option<Values>,
     pub json: Option<String>,
+    pub token_ids: Option<Vec<i64>>,
 }
 
 /// One response's log-probs and mask, of equal length.
@@ -63,6 +67,7 @@ impl Response {
             disagreement,
             agreement,
             status,
+            extent: Extent::default(),
             token_ids: TokenIds::Fine,
             evidence: Evidence::default(),
             kept: None,
@@ -92,6 +97,22 @@ impl Response {
         self.kept.as_ref()?.values.as_ref()
     }
 
+    /// The id of each token, masked ones included.
+    pub fn token_ids(&self) -> Option<&[i64]> {
+        self.kept.as_ref()?.token_ids.as_deref()
+    }
+
+    /// If the record's `lengths` showed padding: how many entries its lists had, and how many of them are the response.
+    pub fn width_and_length(&self) -> Option<(usize, usize)> {
+        let Extent { width, length } = self.extent;
+        (length < width).then_some((width, length))
+    }
+
+    /// Drops all that [`Keep`] asked for.
+    pub fn without_tokens(self) -> Self {
+        Self { kept: None, ..self }
+    }
+
     /// All the response's own fields, as a JSON object on one line. It may hold a bare `NaN` or `Infinity`.
     pub fn json(&self) -> Option<&str> {
         self.kept.as_ref()?.json.as_deref()
@@ -99,34 +120,9 @@ impl Response {
 }
 
 /// One trial, with its responses scored.
-#[derive(Clone, Debug)]
-pub struct TrialRecord {
-    /// Where it is.
-    pub place: Place,
-    /// The task.
-    pub task: Name,
-    /// The trajectory that was replayed.
-    pub trajectory: Name,
-    /// The turn at which the teacher took over.
-    pub turn: i64,
-    /// The replay reached the same state.
-    pub replay_succeeded: bool,
-    /// The episode was still running after the bridge.
-    pub nonterminal_handoff: bool,
-    /// The student played all H turns with legal actions.
-    pub continuation_complete: bool,
-    /// The teacher's responses.
-    pub bridge: Vec<Response>,
-    /// The student's responses after them.
-    pub continuation: Vec<Response>,
-}
+pub type TrialRecord = records::Trial<Response>;
 
 impl TrialRecord {
-    /// The turn of the rollouts that the trial starts at.
-    pub fn start(&self) -> TurnId<'_> {
-        TurnId::new(self.task.id(), self.trajectory.id(), self.turn)
-    }
-
     /// The new window.
     pub(crate) fn agreements(&self) -> Vec<f64> {
         self.bridge.iter().chain(&self.continuation).map(|response| response.agreement).collect()

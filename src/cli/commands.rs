@@ -11,7 +11,7 @@ use super::{Done, is_closed_pipe};
 use crate::base::text::{counted, push_json};
 use crate::check::{CheckOptions, allowance, suspect_faults};
 use crate::io::Destination;
-use crate::io::{self, GivenRules, Needs, Pool, ReadOptions, Response, TrialRecord};
+use crate::io::{self, GivenRules, Needs, Pool, PoolRow, ReadOptions, Table};
 use crate::{Decision, Result, TurnId, Wording};
 
 impl args::Guard {
@@ -21,9 +21,9 @@ impl args::Guard {
     }
 
     /// What the summary adds about data that has passed the guard. Any fault in it was allowed.
-    fn allowed(&self, rollouts: &[Response], trials: &[TrialRecord]) -> String {
+    fn allowed(&self, table: &Table) -> String {
         let allows_any = self.allow_suspect || !self.allow.is_empty();
-        if allows_any { allowance(&suspect_faults(rollouts, trials)) } else { String::new() }
+        if allows_any { allowance(&suspect_faults(table.rollouts(), table.trials())) } else { String::new() }
     }
 }
 
@@ -59,9 +59,9 @@ pub fn select(args: &args::Select) -> Result<Done> {
     let rules = given.select(args.horizons.rules(Some(&args.choice), None))?;
     args.guard.apply(&mut options);
     let (destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
-    let rollouts = io::read_rollouts(&given.rollouts, &options)?;
+    let table = Table::read(&given.rollouts, &options)?;
     options.progress = None;
-    let frontier = io::select(&rollouts, &rules)?;
+    let frontier = table.select(&rules)?;
 
     let names = ["task", "rank", "state", "score", "visits", "trajectories", "row", "trajectory", "turn"];
     let mut rows = Rows::new(destination, format, names);
@@ -79,7 +79,7 @@ pub fn select(args: &args::Select) -> Result<Done> {
         ])?;
     }
     rows.finish()?;
-    let runs = rollouts.chunk_by(|a, b| a.labels.task == b.labels.task);
+    let runs = table.rollouts().chunk_by(|a, b| a.labels.task == b.labels.task);
     let tasks = runs.map(|run| &run[0].labels.task).collect::<HashSet<_>>().len();
     let without = match tasks - frontier.iter().filter(|state| state.rank == 1).count() {
         0 => String::new(),
@@ -89,8 +89,8 @@ pub fn select(args: &args::Select) -> Result<Done> {
             counted(without, "task")
         ),
     };
-    let (states, tasks, read) = (counted(frontier.len(), "state"), counted(tasks, "task"), Tally::of(&rollouts, &[]));
-    let remarks = without + &given.own_selector() + &given.unfinished() + &args.guard.allowed(&rollouts, &[]);
+    let (states, tasks, read) = (counted(frontier.len(), "state"), counted(tasks, "task"), Tally::of(&table));
+    let remarks = without + &given.own_selector() + &given.unfinished() + &args.guard.allowed(&table);
     Ok(Done::well(format!("Selected {states} in {tasks}, from {}.{remarks}", read.describe(options)?)))
 }
 
@@ -108,12 +108,12 @@ pub fn accept(args: &args::Accept) -> Result<Done> {
     let rules = given.accept(args.horizons.rules(None, args.margin.margin))?;
     args.guard.apply(&mut options);
     let (destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
-    let (rollouts, trials) = io::read_both(&given.rollouts, &given.trials, &options)?;
+    let table = Table::read_both(&given.rollouts, &given.trials, &options)?;
     options.progress = None;
-    let decisions = io::accept(&rollouts, &trials, &rules)?;
+    let decisions = table.accept(&rules)?;
 
     let mut rows = Rows::new(destination, format, ["task", "trajectory", "turn", "accepted", "verdict", "gain"]);
-    for (trial, decision) in trials.iter().zip(&decisions) {
+    for (trial, decision) in table.trials().iter().zip(&decisions) {
         rows.push([
             Cell::Id(trial.task.id()),
             Cell::Id(trial.trajectory.id()),
@@ -124,8 +124,8 @@ pub fn accept(args: &args::Accept) -> Result<Done> {
         ])?;
     }
     rows.finish()?;
-    let read = Tally::of(&rollouts, &trials).describe(options)?;
-    let remarks = given.unfinished() + &args.guard.allowed(&rollouts, &trials);
+    let read = Tally::of(&table).describe(options)?;
+    let remarks = given.unfinished() + &args.guard.allowed(&table);
     Ok(Done::well(format!("{}, from {read}.{remarks}", verdicts(&decisions))))
 }
 
@@ -158,21 +158,20 @@ pub fn pool(args: &args::Accept) -> Result<Done> {
         destination.commit()?;
         pool
     };
-    let (students, bridges) =
-        (counted(pool.rollouts.len(), "student response"), counted(pool.bridges().count(), "bridge response"));
-    let read = Tally::of(&pool.rollouts, &pool.trials).describe(options)?;
-    let allowed = args.guard.allowed(&pool.rollouts, &pool.trials);
+    let students = pool.table.rollouts().len();
+    let bridges = pool.table.pool(&pool.decisions)?.count() - students;
+    let (students, bridges) = (counted(students, "student response"), counted(bridges, "bridge response"));
+    let read = Tally::of(&pool.table).describe(options)?;
+    let allowed = args.guard.allowed(&pool.table);
     Ok(Done::well(format!("Pooled {students} and {bridges}. {}, from {read}.{allowed}", verdicts(&pool.decisions))))
 }
 
 fn pool_table(pool: &Pool, destination: Destination) -> Result<()> {
     let mut rows = Rows::new(destination, Format::Table, ["task", "trajectory", "turn", "source", "tokens"]);
-    let students = pool.rollouts.iter().filter_map(|response| Some((response.labels.id()?, response, "student")));
-    for (TurnId { task, trajectory, turn }, response, source) in
-        students.chain(pool.bridges().map(|(id, response)| (id, response, "bridge")))
-    {
-        let tokens = Cell::count(response.tokens as usize);
-        rows.push([Cell::Id(task), Cell::Id(trajectory), Cell::Id(turn.into()), Cell::Word(source), tokens])?;
+    for row in pool.table.pool(&pool.decisions)? {
+        let PoolRow { id: TurnId { task, trajectory, turn }, response, .. } = row;
+        let (source, tokens) = (Cell::Word(row.source()), Cell::count(response.tokens as usize));
+        rows.push([Cell::Id(task), Cell::Id(trajectory), Cell::Id(turn.into()), source, tokens])?;
     }
     rows.finish()
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::base::text::counted;
-use crate::io::{ReadOptions, Response, TrialRecord};
+use crate::io::{ReadOptions, Response, Table, TrialRecord};
 use crate::{Result, Status};
 
 /// Responses, counted for a summary.
@@ -28,9 +28,9 @@ impl Tally {
         rollouts.iter().chain(played).for_each(|response| self.add(response));
     }
 
-    pub fn of(rollouts: &[Response], trials: &[TrialRecord]) -> Self {
+    pub fn of(table: &Table) -> Self {
         let mut tally = Self::default();
-        tally.add_batch(rollouts, trials);
+        tally.add_batch(table.rollouts(), table.trials());
         tally
     }
 

@@ -1,8 +1,8 @@
-//! Reads the data for the check, and runs the guard.
+//! Reads the data for the check.
 
 use super::scan::Scan;
 use super::{AsInput, Keep, Needs, ReadOptions, inputs};
-use crate::check::{Checked, Findings, Kind, Response, TrialRecord, examine, refusal};
+use crate::check::{Checked, Findings, Kind, examine};
 use crate::records::Role;
 use crate::{AcceptOptions, Cause, Error, Fault, OnInvalid, Result, SelectOptions, Wording};
 
@@ -60,15 +60,4 @@ fn kind_of(cause: &Cause) -> Kind {
         Cause::MissingLabel { .. } => Kind::MissingLabel,
         _ => Kind::UnreadableRecord,
     }
-}
-
-/// The guard. It fails on any of [`Kind::GUARDED`] that `options` does not allow.
-/// The responses must have been read with [`Needs::Ids`] or more.
-///
-/// The readers call it themselves. Call it to judge together what was read apart.
-pub fn refuse_suspect(rollouts: &[Response], trials: &[TrialRecord], options: &ReadOptions) -> Result<()> {
-    if options.allow_suspect {
-        return Ok(());
-    }
-    refusal(rollouts, trials, &options.allow).map_or(Ok(()), |fault| Err(fault.into()))
 }

@@ -6,7 +6,7 @@ use crate::base::place::At;
 use crate::base::text::excerpt;
 use crate::check::{Evidence, Response, TrialRecord, Values};
 use crate::ops::score::{changed, reference};
-use crate::records::{Judged, Labels, Name, Packed, Reader, Role, Trial};
+use crate::records::{Judged, Labels, Name, Packed, Reader, Role};
 use crate::{Cause, Error, Fault, Gaps, HostBatch, OnInvalid, Options, Place, Result, Setting, Status};
 use crate::{response_scores, token_gaps};
 
@@ -24,12 +24,11 @@ impl Chunk {
         let place = if scan.place_by_ids { by_ids(reader) } else { None };
         let reader = Reader { place: place.as_ref().unwrap_or(reader.place), ..reader };
         if scan.demands.role == Role::Trials {
-            let trial = reader.trial(|reader| unscored(reader, packed))?;
-            self.trials.push(trial_record(trial, reader.place));
+            self.trials.push(reader.trial(|reader| unscored(reader, scan, packed))?);
             return Ok(());
         }
         reader.check_names()?;
-        let mut response = unscored(reader, packed)?;
+        let mut response = unscored(reader, scan, packed)?;
         let fault;
         (response.labels, fault) = reader.labels();
         self.faults.extend(fault.map(|fault| *fault));
@@ -77,32 +76,22 @@ impl Chunk {
     }
 }
 
-fn unscored(reader: Reader, packed: &mut Packed) -> Judged<Response> {
+fn unscored(reader: Reader, scan: &Scan, packed: &mut Packed) -> Judged<Response> {
     let mut response = Response::unscored(reader.place.clone(), Labels::default());
     if reader.rules.demands.labels_only {
         return Ok(response);
     }
     let extent = reader.tokens(packed)?;
     response.token_ids = reader.token_ids(extent, packed)?;
+    response.extent = extent;
+    if scan.options.keep.token_ids {
+        response.kept.get_or_insert_default().token_ids = Some(reader.response_ids(extent)?);
+    }
     if reader.rules.demands.own_fields {
         let json = reader.record.json(extent).map_err(|cause| reader.place.fault(cause))?;
         response.kept.get_or_insert_default().json = Some(json);
     }
     Ok(response)
-}
-
-fn trial_record(trial: Trial<Response>, place: &Place) -> TrialRecord {
-    TrialRecord {
-        place: place.clone(),
-        task: trial.task,
-        trajectory: trial.trajectory,
-        turn: trial.turn,
-        replay_succeeded: trial.replay_succeeded,
-        nonterminal_handoff: trial.nonterminal_handoff,
-        continuation_complete: trial.continuation_complete,
-        bridge: trial.bridge,
-        continuation: trial.continuation,
-    }
 }
 
 /// The record's place, named by those of its ids that it has.

@@ -9,14 +9,16 @@ pub(crate) mod folder;
 mod ordered;
 pub(crate) mod pool;
 mod scan;
+pub(crate) mod table;
 
 use std::path::PathBuf;
 
 use scan::Scan;
 pub use scan::holds_trials;
+use table::Table;
 
 use crate::check::{Keep, Kind, Response, TrialRecord};
-use crate::formats::{AsInput, Cancel, Input, Progress};
+use crate::formats::{AsInput, Cancel, Input, Progress, Warn, Watch};
 use crate::records::{Fields, Needs, Role};
 use crate::{Cause, Options, Place, Result};
 
@@ -45,14 +47,18 @@ pub struct ReadOptions {
     pub progress: Option<Progress>,
     /// Whom to ask whether to stop. The read then ends with [`Error::Cancelled`](crate::Error::Cancelled).
     pub cancel: Option<Cancel>,
+    /// Whom to tell of data that can be used but looks wrong. By default, warnings go to standard error.
+    pub warn: Option<Warn>,
+}
+
+impl ReadOptions {
+    fn watch(&self) -> Watch {
+        Watch { progress: self.progress.clone(), cancel: self.cancel.clone(), warn: self.warn.clone() }
+    }
 }
 
 fn inputs(given: &[impl AsInput]) -> Vec<Input> {
     given.iter().map(AsInput::to_input).collect()
-}
-
-fn guard(rollouts: &[Response], trials: &[TrialRecord], options: &ReadOptions) -> Result<()> {
-    if options.needs == Needs::Scores { Ok(()) } else { check::refuse_suspect(rollouts, trials, options) }
 }
 
 /// Passes each response of the inputs to `each`, in order, and keeps none. So the guard does not run.
@@ -85,13 +91,14 @@ fn unguarded_trials(given: &[impl AsInput], options: &ReadOptions) -> Result<Vec
 
 /// Every response of the inputs, as one batch that has passed the guard.
 pub fn read_rollouts(rollouts: &[impl AsInput], options: &ReadOptions) -> Result<Vec<Response>> {
-    Ok(read_both(rollouts, &[] as &[Input], options)?.0)
+    Ok(Table::read(rollouts, options)?.into_parts().0)
 }
 
 /// Every trial of the inputs, once their responses have passed the guard.
+///
+/// Some faults show only beside the rollouts, so judge the trials in a [`Table`] that has those.
 pub fn read_trials(trials: &[impl AsInput], options: &ReadOptions) -> Result<Vec<TrialRecord>> {
-    let trials = unguarded_trials(trials, options)?;
-    guard(&[], &trials, options).map(|()| trials)
+    Ok(Table::read_trials(trials, options)?.into_parts().1)
 }
 
 /// The rollouts and the trials that start from them. The guard sees them together.
@@ -109,11 +116,5 @@ pub fn read_both(
     trials: &[impl AsInput],
     options: &ReadOptions,
 ) -> Result<(Vec<Response>, Vec<TrialRecord>)> {
-    let mut responses = Vec::new();
-    scan_rollouts(rollouts, options, |response| {
-        responses.push(response);
-        Ok(())
-    })?;
-    let trials = unguarded_trials(trials, options)?;
-    guard(&responses, &trials, options).map(|()| (responses, trials))
+    Ok(Table::read_both(rollouts, trials, options)?.into_parts())
 }

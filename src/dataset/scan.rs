@@ -34,7 +34,8 @@ impl<'a> Scan<'a> {
             needs,
             single_task,
             assume_eligible,
-            compare_ids: evidence,
+            compare_ids: evidence || keep.token_ids,
+            count_ids: keep.token_ids,
             own_fields: keep.json,
             ..Demands::default()
         };
@@ -59,7 +60,7 @@ impl<'a> Scan<'a> {
     ) -> Result<()> {
         self.options.scoring.device.describe()?;
         let rules = Rules::new(&self.options.fields, self.demands);
-        let watch = Watch { progress: self.options.progress.clone(), cancel: self.options.cancel.clone() };
+        let watch = self.options.watch();
         let metas = if self.demands.role == Role::Rollouts { &self.options.meta[..] } else { &[] };
         let (mut unused_metas, mut is_complete) = (metas.iter(), true);
         for input in inputs {

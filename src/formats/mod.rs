@@ -39,15 +39,28 @@ pub const MAX_HEADER_BYTES: usize = 16 << 20;
 pub type Progress = Arc<dyn Fn(u64) + Send + Sync>;
 /// Asked between blocks of a read, by any thread, whether to stop. Once it has said true, it must go on saying so.
 pub type Cancel = Arc<dyn Fn() -> bool + Send + Sync>;
+/// Given the text of each warning. Any thread may call it.
+pub type Warn = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// The caller's hold on a read.
 #[derive(Clone, Default)]
 pub(crate) struct Watch {
     pub progress: Option<Progress>,
     pub cancel: Option<Cancel>,
+    pub warn: Option<Warn>,
 }
 
 impl Watch {
+    /// Tells the user of data that can be used but looks wrong.
+    #[allow(dead_code)]
+    pub fn warn(&self, warning: impl std::fmt::Display) {
+        use std::io::Write;
+        match &self.warn {
+            Some(warn) => warn(&warning.to_string()),
+            None => drop(writeln!(std::io::stderr(), "warning: {warning}")),
+        }
+    }
+
     pub fn is_cancelled(&self) -> bool {
         self.cancel.as_ref().is_some_and(|cancel| cancel())
     }

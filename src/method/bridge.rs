@@ -1,7 +1,7 @@
 //! Decides whether a teacher's bridge may be trained on, by comparing two windows of equal length.
 
 use crate::method::mean::{MAX_SCORE, mean};
-use crate::method::turns::{Tasks, sort_turns};
+use crate::method::turns::Turns;
 use crate::{Error, Result, TurnId};
 
 /// Options of [`accept_bridge`]. The defaults are the paper's.
@@ -90,6 +90,20 @@ impl Decision {
     pub fn accepted(&self) -> bool {
         self.verdict == Verdict::Accepted
     }
+
+    /// Decides again by a gain of the caller's own. The gates come first: a trial that failed one keeps its verdict.
+    /// For the others, a `gain` of NaN gives [`Verdict::UnscoredResponse`], and any other is held to the `margin`.
+    pub fn with_gain(self, gain: f64, margin: f64) -> Self {
+        match self.gain {
+            None => self,
+            Some(_) if gain.is_nan() => Self { verdict: Verdict::UnscoredResponse, gain: None },
+            Some(_) => Self::of_gain(gain, margin),
+        }
+    }
+
+    fn of_gain(gain: f64, margin: f64) -> Self {
+        Self { verdict: if gain >= margin { Verdict::Accepted } else { Verdict::BelowMargin }, gain: Some(gain) }
+    }
 }
 
 /// Judges one trial. `original` holds the agreement of the original trajectory's consecutive turns
@@ -139,17 +153,11 @@ pub fn accept_trials<'a>(
     options: &AcceptOptions,
 ) -> Result<Vec<Decision>> {
     check_margin(options)?;
-    let id = |row: usize| &rollouts[row].0;
-    let mut tasks = Tasks::group(rollouts.iter().map(|(id, _)| id.task));
-    tasks.rows.iter_mut().try_for_each(|rows| sort_turns(rows, id))?;
+    let turns = Turns::sorted(rollouts.len(), |row| &rollouts[row].0)?;
     let judge = |start: &TurnId<'a>, trial: &Trial| {
-        let rows = tasks.rows_of(start.task);
-        let at = rows
-            .binary_search_by_key(&start, |&row| id(row))
-            .map_err(|_| format!("its start, {start}, is not in the rollouts"))?;
-        let window = trial.bridge.len().saturating_add(options.continuation_horizon);
-        let following = rows[at..].windows(2).take(window).take_while(|pair| id(pair[0]).precedes(id(pair[1])));
-        let original: Vec<f64> = rows[at..=at + following.count()].iter().map(|&row| rollouts[row].1).collect();
+        let length = trial.bridge.len().saturating_add(options.continuation_horizon);
+        let rows = turns.from(start, length).ok_or_else(|| format!("its start, {start}, is not in the rollouts"))?;
+        let original: Vec<f64> = rows.iter().map(|&row| rollouts[row].1).collect();
         decide(&original, trial, options)
     };
     let numbered = trials.iter().enumerate();
@@ -190,11 +198,7 @@ fn decide(original: &[f64], trial: &Trial, options: &AcceptOptions) -> Result<De
         _ if !trial.continuation_complete || continued < horizon => Verdict::IncompleteContinuation,
         _ if old.len() < new.len() => Verdict::ShortOriginalWindow,
         _ if old.iter().chain(&new).any(|agreement| agreement.is_nan()) => Verdict::UnscoredResponse,
-        _ => {
-            let gain = gain(&mut new, &mut old);
-            let verdict = if gain >= options.margin { Verdict::Accepted } else { Verdict::BelowMargin };
-            return Ok(Decision { verdict, gain: Some(gain) });
-        }
+        _ => return Ok(Decision::of_gain(gain(&mut new, &mut old), options.margin)),
     };
     Ok(Decision { verdict, gain: None })
 }

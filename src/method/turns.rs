@@ -47,3 +47,25 @@ pub(crate) fn sort_turns<'r, 'a: 'r>(rows: &mut [usize], id: impl Fn(usize) -> &
         _ => Ok(()),
     }
 }
+
+/// Rollouts in playing order, in which acceptance finds old windows. `id` names a row.
+pub(crate) struct Turns<'a, F> {
+    tasks: Tasks<'a>,
+    id: F,
+}
+
+impl<'r, 'a: 'r, F: Fn(usize) -> &'r TurnId<'a>> Turns<'a, F> {
+    pub fn sorted(rows: usize, id: F) -> Result<Self> {
+        let mut tasks = Tasks::group((0..rows).map(|row| id(row).task));
+        tasks.rows.iter_mut().try_for_each(|rows| sort_turns(rows, &id))?;
+        Ok(Self { tasks, id })
+    }
+
+    /// The rows of up to `most` consecutive turns from `start` on, or `None` if `start` is not among the rows.
+    pub fn from(&self, start: &TurnId<'a>, most: usize) -> Option<&[usize]> {
+        let (rows, id) = (self.tasks.rows_of(start.task), &self.id);
+        let rows = &rows[rows.binary_search_by(|&row| id(row).cmp(start)).ok()?..];
+        let following = rows.windows(2).take(most).take_while(|pair| id(pair[0]).precedes(id(pair[1])));
+        Some(&rows[..most.min(1 + following.count())])
+    }
+}

@@ -99,6 +99,16 @@ impl Fields {
         }
     }
 
+    /// Each field's standard name, and the name under which it is read. That is empty if there is none.
+    pub fn sources(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        Field::ALL.iter().map(|&field| (field.name(), self.source(field)))
+    }
+
+    /// The names under which the lists with an entry for each token are read.
+    pub fn per_token_sources(&self) -> impl Iterator<Item = &str> {
+        Field::PER_TOKEN.into_iter().map(|field| self.source(field))
+    }
+
     /// The name to look for, which is empty if there is none.
     pub(crate) fn source(&self, field: Field) -> &str {
         self.renamed[field as usize].as_deref().unwrap_or(field.name())

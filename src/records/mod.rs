@@ -7,6 +7,7 @@ mod fields;
 mod labels;
 mod lookalikes;
 mod packed;
+mod response_ids;
 mod rules;
 mod token_ids;
 mod tokens;
@@ -21,8 +22,10 @@ pub(crate) use packed::Packed;
 pub use rules::Needs;
 pub(crate) use rules::{Choice, Demands, Reader, Role, Rules};
 pub(crate) use token_ids::TokenIds;
-pub(crate) use trials::{Trial, is_trial};
-pub(crate) use value::{Numbers, Value};
+pub use trials::Trial;
+pub(crate) use trials::is_trial;
+pub(crate) use value::Numbers;
+pub use value::{FromValue, Value};
 
 use crate::{Cause, Fault};
 
@@ -76,7 +79,7 @@ pub(crate) struct FieldName {
 }
 
 /// How much of a record's lists is the response.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Extent {
     /// The entries in each list.
     pub width: usize,

@@ -1,18 +1,39 @@
 //! The rules about a trial: its start, its three flags, and its two lists of responses.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Field, Judged, Name, Reader, Record, Value};
+use crate::TurnId;
 use crate::base::place::{Part, Place};
 
-/// A trial, with each of its responses read as an `R`.
-pub(crate) struct Trial<R> {
+/// One trial, with each of its responses read as an `R`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trial<R> {
+    /// Where it is.
+    pub place: Place,
+    /// The task.
     pub task: Name,
+    /// The trajectory that was replayed.
     pub trajectory: Name,
+    /// The turn at which the teacher took over.
     pub turn: i64,
+    /// The replay reached the same state.
     pub replay_succeeded: bool,
+    /// The episode was still running after the bridge.
     pub nonterminal_handoff: bool,
+    /// The student played all H turns with legal actions.
     pub continuation_complete: bool,
+    /// The teacher's responses.
     pub bridge: Vec<R>,
+    /// The student's responses after them.
     pub continuation: Vec<R>,
+}
+
+impl<R> Trial<R> {
+    /// The turn of the rollouts that the trial starts at.
+    pub fn start(&self) -> TurnId<'_> {
+        TurnId::new(self.task.id(), self.trajectory.id(), self.turn)
+    }
 }
 
 fn has(record: &dyn Record, field: Field) -> bool {
@@ -34,6 +55,7 @@ impl Reader<'_> {
         let replay_succeeded = self.required(Field::ReplaySucceeded)?;
         let nonterminal_handoff = self.required(Field::NonterminalHandoff)?;
         Ok(Trial {
+            place: self.place.clone(),
             task,
             trajectory,
             turn,

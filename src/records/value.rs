@@ -5,9 +5,10 @@ use std::borrow::Cow;
 use crate::base::text::excerpt;
 use crate::{HostView, View};
 
-/// One field's value.
+/// One field's value. Front ends that hold values of their own use it to read them by the rules of files.
+#[doc(hidden)]
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Value<'a> {
+pub enum Value<'a> {
     /// Also NaN, which is how pandas marks a missing number.
     Null,
     Bool(bool),
@@ -54,7 +55,8 @@ impl Value<'_> {
 }
 
 /// A type that a field's value can be read as.
-pub(super) trait FromValue: Sized {
+#[doc(hidden)]
+pub trait FromValue: Sized {
     /// What the value must be, for a message.
     const EXPECTED: &str;
 

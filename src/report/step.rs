@@ -33,7 +33,7 @@ impl Step {
         if recorded.skip_invalid {
             options.scoring.on_invalid = OnInvalid::Skip;
         }
-        options.keep = Keep { json: text || extras.success, values: text, gaps: false };
+        options.keep = Keep { json: text || extras.success, values: text, ..Keep::default() };
         let (mut rollouts, mut success, mut texts) = (Vec::new(), Vec::new(), Texts::default());
         io::scan_rollouts(&recorded.rollouts, &options, |response| {
             if extras.success {
