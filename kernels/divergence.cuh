@@ -223,22 +223,26 @@ INLINE void fill_row(char* row, i64 bytes, u32 bits) {
 template <DType STUDENT, DType TEACHER>
 INLINE void student_gradient(const GradientArgs& args) {
   constexpr int SIZE = Chunk<STUDENT>::SIZE;
-  constexpr float LOG2_E = 1.442695041f;
+  constexpr float LOG2_E = 1.442695041f, DOMINANT_LOGPROB = -0.2877f;
   const i64 row_bytes = i64(args.student.vocab) * SIZE;
   char* const output = args.gradient + blockIdx.x * row_bytes;
   const Softmax student(args.student), teacher(args.teacher);
   const auto weight = [&](bool present, int plane) { return present ? entry(args.weights, plane) * student.inverse_temperature : 0.0f; };
-  const float logprob = weight(args.student.ids.data, LOGPROB), entropy = weight(args.has_teacher, ENTROPY);
+  const float logprob = weight(args.student.ids.data, LOGPROB), log_sum = weight(true, LOG_SUM), entropy = weight(args.has_teacher, ENTROPY);
   const float reverse_kl = weight(args.has_teacher, KL), forward_kl = weight(args.has_teacher, SIDE_PLANES + KL);
   const bool uses_teacher = reverse_kl != 0 || forward_kl != 0;
-  if (student.log_sum == minus_infinity() || !(uses_teacher || logprob != 0 || entropy != 0)) return fill_row(output, row_bytes, 0);
+  if (student.log_sum == minus_infinity() || !(uses_teacher || logprob != 0 || log_sum != 0 || entropy != 0)) return fill_row(output, row_bytes, 0);
   // An infinite KL does no harm while it has no weight.
   const auto term = [&](float factor, int plane) { return factor == 0 ? 0.0f : factor * entry(args.student.output, plane); };
-  const float constant = forward_kl - logprob - term(entropy, ENTROPY) - term(reverse_kl, KL);
+  const float constant = forward_kl + log_sum - logprob - term(entropy, ENTROPY) - term(reverse_kl, KL);
   if (!isfinite(constant) || isnan(student.log_sum) || (uses_teacher && isnan(teacher.log_sum))) return fill_row(output, row_bytes, ~0u);
 
   const Position position(args.student);
   const int id = int(position.id);
+  __shared__ int dominant;  // the dominant entry's index, which no thread has a register to spare for
+  if (threadIdx.x == 0) dominant = -1;
+  __syncthreads();
+  float others_sum = 0;  // of this thread's other derivatives, without the 1 at the id
   const auto visit = [&](auto places, const auto& own, const auto& other) {
     constexpr int COUNT = decltype(places)::COUNT;
 #pragma unroll
@@ -253,6 +257,8 @@ INLINE void student_gradient(const GradientArgs& args) {
         const float factor = fmaf(log_p - log_q, reverse_kl, fmaf(log_p, -entropy, constant));
         // Not fused, so that the KLs of equal rows give exactly 0.
         values[i] = __fsub_rn(p > 0 ? __fmul_rn(p, factor) : 0.0f, __fmul_rn(q, forward_kl));
+        if (log_p > DOMINANT_LOGPROB) dominant = places.start(c) + i, values[i] = 0;
+        others_sum += values[i];
       }
       if (u32(id - places.start(c)) < COUNT) {
 #pragma unroll
@@ -262,6 +268,17 @@ INLINE void student_gradient(const GradientArgs& args) {
     }
   };
   read_rows<DIVERGENCE_CHUNKS>(args.student.vocab, visit, Row<STUDENT>{position.row(args.student)}, Row<TEACHER>{position.row(args.teacher)});
+
+  // The dominant entry has been left out. Give it what all the others leave.
+  __shared__ double warp_sums[ROW_BLOCK / WARP];
+  const double of_warp = warp_sum(others_sum);
+  if (threadIdx.x % WARP == 0) warp_sums[threadIdx.x / WARP] = of_warp;
+  __syncthreads();
+  if (threadIdx.x != 0 || dominant < 0) return;
+  double remainder = double(weight(true, LOG_SUM)) - (dominant == id ? 0.0f : logprob);
+#pragma unroll
+  for (const double sum : warp_sums) remainder -= sum;
+  store_values<STUDENT, 1>(output + i64(dominant) * SIZE, {float(remainder)});
 }
 
 KERNEL(divergence_f32_f32, ROW_BLOCK, 3, DivergenceArgs) { divergences<F32, F32>(args); }

@@ -15,16 +15,18 @@ on_each_backend!(
     bits_do_not_depend_on_batch_or_alignment,
     faults_name_their_side,
     rows_without_weight_are_not_read,
+    a_dominant_entry_keeps_its_digits,
 );
 
 const NOTHING: f64 = f64::NEG_INFINITY;
 /// The lowest float, with which trainers rule tokens out, to within what a bf16 holds.
 const LOWEST: f64 = -3.3e38;
-const WEIGHTED: [(Plane, Side); 4] = [
+const WEIGHTED: [(Plane, Side); 5] = [
     (Plane::Logprob, Side::Student),
     (Plane::Entropy, Side::Student),
     (Plane::Kl, Side::Student),
     (Plane::Kl, Side::Teacher),
+    (Plane::LogSum, Side::Student),
 ];
 const ALL_WEIGHTS: [f32; 4] = [0.5, -0.25, 1.0, 0.75];
 
@@ -62,8 +64,8 @@ impl Pair {
         stream.token_divergences(&student.over([rows, ids, mask]), &teacher, on_invalid)
     }
 
-    /// The gradient, with these weights on the results of [`WEIGHTED`]. Without `paired`, the student is alone.
-    fn gradient(&self, backend: &Backend, paired: bool, weighted: [f32; 4]) -> Vec<f64> {
+    /// The gradient, with these weights on the first results of [`WEIGHTED`]. Without `paired`, the student is alone.
+    fn gradient<const N: usize>(&self, backend: &Backend, paired: bool, weighted: [f32; N]) -> Vec<f64> {
         fn models<M: frontier_opd::Memory>(pair: &Pair, paired: bool, [student, teacher]: [[M; 3]; 2]) -> Models<M> {
             let student = pair.student.over(student);
             if paired { Models::pair(student, pair.teacher.over(teacher)).unwrap() } else { Models::alone(student) }
@@ -120,7 +122,7 @@ impl Pair {
 
     /// Most entries are far smaller than any absolute tolerance, so each is also held to its own size.
     #[track_caller]
-    fn check_gradient(&self, backends: &[Backend], paired: bool, weights: [f32; 4]) {
+    fn check_gradient<const N: usize>(&self, backends: &[Backend], paired: bool, weights: [f32; N]) {
         let expected = self.gradient(&Backend::reference(), paired, weights);
         let sizes =
             [[1.0, 0.0, 0.0, 0.0], [0.0, 0.0, 0.0, 1.0]].map(|one| self.gradient(&Backend::reference(), true, one));
@@ -216,7 +218,7 @@ fn vocabularies_and_pairs_of_types(backends: &[Backend]) {
         pair.check(backends);
         pair.check_gradient(backends, true, ALL_WEIGHTS);
         if dtypes[0] == dtypes[1] {
-            pair.check_gradient(backends, false, ALL_WEIGHTS);
+            pair.check_gradient(backends, false, [0.5, 0.0, 0.0, 0.0, -1.25]);
         }
     }
     let student = [noise(&mut rng, 151_936, 0.0), vec![-3.0; 151_936]];
@@ -304,6 +306,27 @@ fn tiny_probabilities_and_huge_logits(backends: &[Backend]) {
     assert!(pair(&remote, BF16, (1.0, 1.0)).check(&[]).reverse_kl.iter().take(2).all(|kl| kl.is_finite()));
     pair(&ordinary, BF16, (1.0, 0.7)).check_gradient(backends, true, ALL_WEIGHTS);
     pair(&remote, F32, (1.0, 0.7)).check_gradient(backends, true, [0.5, -0.25, 0.0, 0.75]);
+}
+
+/// The gradient of a nearly certain student is far smaller than the terms of its formula, and is held to its own size.
+fn a_dominant_entry_keeps_its_digits(backends: &[Backend]) {
+    let (mut rng, vocab, temperature) = (Rng::with_seed(8), 2051, 0.001);
+    let places = [0, 700, 2050];
+    // The runner-up is 12 nats behind, and the teacher finds both thousands of nats less likely than its own choice.
+    let student = places.map(|place| with(&with(&noise(&mut rng, vocab, -50.0), [place], 1.0), [9], 0.988));
+    let teacher = places.map(|_| noise(&mut rng, vocab, 0.0));
+    let pair = Pair::new([&student, &teacher], &places.map(|place| place as i64), [F32; 2])
+        .at_temperatures(temperature, temperature);
+    for weights in [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0], [0.0, 0.0, 1.0]] {
+        let expected = pair.gradient(&Backend::reference(), true, weights);
+        for backend in backends {
+            for (index, (found, expected)) in pair.gradient(backend, true, weights).iter().zip(&expected).enumerate() {
+                let near = (found - expected).abs() <= 2e-3 * expected.abs() + 1e-20;
+                assert!(near, "entry {index}: {found}, not {expected}: {weights:?}, {backend:?}");
+            }
+        }
+    }
+    pair.check_gradient(backends, false, [0.0, 0.0, 0.0, 0.0, 1.0]);
 }
 
 fn bits_do_not_depend_on_batch_or_alignment(backends: &[Backend]) {

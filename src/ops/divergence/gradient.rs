@@ -5,9 +5,15 @@
 //! | of | derivative |
 //! |---|---|
 //! | the log-prob | 1 at the id, less p |
+//! | the log-sum-exp | p |
 //! | the entropy | -p (ln p + entropy) |
 //! | the reverse KL | p (ln p - ln q - reverse KL) |
 //! | the forward KL | p - q |
+//!
+//! For an entry that has nearly all of the probability, each of these is a small difference of large numbers. At a
+//! temperature of 0.001, `ln q` and the reverse KL are both in the thousands, and their rounding is all that is left.
+//! But a row's derivatives add up to 0, or to 1 for the log-sum-exp. So that entry, the **dominant** one, is given
+//! what the others leave.
 
 use fearless_simd::{Level, f32x16, prelude::*, u8x64, u16x32, u32x16};
 use half::{f16, slice::HalfFloatSliceExt};
@@ -15,12 +21,14 @@ use half::{f16, slice::HalfFloatSliceExt};
 use super::planes::{Models, Plane};
 use crate::base::simd::dispatch;
 use crate::base::threads;
-use crate::ops::logits::row::{Decoded, Exponential, Row, STEP, Tile};
+use crate::ops::logits::row::{Decoded, Exponential, Row, STEP, Tile, total};
 use crate::ops::logits::{planes::rows_a_job, reference};
 use crate::{DType, HostLogits, Side};
 
 /// A lower log-prob counts as a probability of 0, so a logit of -inf gets no gradient. [`Exponential`] ends here.
 const LEAST_LOGPROB: f32 = -69.0;
+/// An entry with a higher log-prob is dominant. This is a probability of 3/4, so no rounding can give a row two.
+const DOMINANT_LOGPROB: f32 = -0.2877;
 
 /// A row of logits, and what turns them into log-probs.
 struct Softmax<'a> {
@@ -34,6 +42,7 @@ struct Softmax<'a> {
 #[derive(Clone, Copy)]
 struct Factors {
     logprob: f32,
+    log_sum: f32,
     entropy: f32,
     reverse_kl: f32,
     forward_kl: f32,
@@ -73,17 +82,17 @@ fn backward_row(
     let result = |plane, side| models.entry(results, plane, side, position);
     let weight = |plane, side| (f64::from(models.entry(weights, plane, side, position)) / student.temperature) as f32;
     let logprob = if student.ids.is_some() { weight(Plane::Logprob, Side::Student) } else { 0.0 };
-    let entropy = weight(Plane::Entropy, Side::Student);
+    let [log_sum, entropy] = [Plane::LogSum, Plane::Entropy].map(|plane| weight(plane, Side::Student));
     let [reverse_kl, forward_kl] = [Side::Student, Side::Teacher].map(|side| weight(Plane::Kl, side));
     if result(Plane::LogSum, Side::Student) == f32::NEG_INFINITY
-        || [logprob, entropy, reverse_kl, forward_kl] == [0.0; 4]
+        || [logprob, log_sum, entropy, reverse_kl, forward_kl] == [0.0; 5]
     {
         return row.fill(0);
     }
     // An infinite KL does no harm while it has no weight.
     let reverse_term = if reverse_kl == 0.0 { 0.0 } else { reverse_kl * result(Plane::Kl, Side::Student) };
-    let constant = forward_kl - logprob - entropy * result(Plane::Entropy, Side::Student) - reverse_term;
-    let factors = Factors { logprob, entropy, reverse_kl, forward_kl, constant };
+    let constant = forward_kl + log_sum - logprob - entropy * result(Plane::Entropy, Side::Student) - reverse_term;
+    let factors = Factors { logprob, log_sum, entropy, reverse_kl, forward_kl, constant };
 
     let own = Softmax::new(student, position, |plane| result(plane, Side::Student));
     // Without weight on a KL, the teacher's row is not read.
@@ -108,9 +117,12 @@ fn write_row<S: Simd>(
 ) {
     let zeros: Decoded<S> = [[f32x16::splat(simd, 0.0); 2]; _];
     let (mut own, mut other, mut first) = (zeros, zeros, 0);
+    // The dominant entry's index, and the sum of all other derivatives.
+    let (mut dominant, mut others_sum) = (None, 0.0);
     for index in 0..student.row.tiles() {
         let (tile, teachers_tile) = (student.row.tile(index), teacher.map(|teacher| teacher.row.tile(index)));
-        let steps = student.logprobs(simd, tile, &mut own);
+        let (steps, highest) = student.logprobs(simd, tile, &mut own);
+        let dominant_in_tile = if highest.simd_gt(DOMINANT_LOGPROB).any_true() { find_dominant(&own) } else { None };
         if let Some((teacher, tile)) = teacher.zip(teachers_tile) {
             teacher.logprobs(simd, tile, &mut other);
         }
@@ -134,6 +146,15 @@ fn write_row<S: Simd>(
         if let Some(id) = id.filter(|id| (first..first + steps * STEP).contains(id)) {
             derivatives[(id - first) / 16][id % 16] += factors.logprob;
         }
+        if let Some(index) = dominant_in_tile {
+            derivatives[index / 16][index % 16] = 0.0;
+            dominant = Some(first + index);
+        }
+        let mut sums = [f32x16::splat(simd, 0.0); 2];
+        for step in &own[..steps] {
+            sums = [sums[0] + step[0], sums[1] + step[1]];
+        }
+        others_sum += total(sums[0] + sums[1]);
         // Only a row's last step can be short, and it is a tile of its own.
         let (rest, mut last) = (&mut output[first * dtype.size()..], [0; STEP * 4]);
         let short = rest.len() < STEP * dtype.size();
@@ -143,6 +164,17 @@ fn write_row<S: Simd>(
         }
         first += steps * STEP;
     }
+    if let Some(index) = dominant {
+        let (derivative, size) = ((f64::from(factors.log_sum) - others_sum) as f32, dtype.size());
+        let mut step = [0; STEP * 4];
+        store(dtype, &[[f32x16::splat(simd, derivative); 2]], &mut step);
+        output[index * size..][..size].copy_from_slice(&step[..size]);
+    }
+}
+
+/// The index of the dominant entry among a tile's log-probs.
+fn find_dominant<S: Simd>(logprobs: &Decoded<S>) -> Option<usize> {
+    logprobs.as_flattened().iter().flat_map(|vector| **vector).position(|logprob| logprob > DOMINANT_LOGPROB)
 }
 
 impl<'a> Softmax<'a> {
@@ -155,10 +187,12 @@ impl<'a> Softmax<'a> {
         }
     }
 
-    /// Decodes a tile as log-probs. They are finite, so that a weight of 0 removes them.
+    /// Decodes a tile as log-probs, and returns how many steps they fill and the highest in each lane.
+    /// They are finite, so that a weight of 0 removes them.
     #[inline(always)]
-    fn logprobs<S: Simd>(&self, simd: S, tile: Tile, room: &mut Decoded<S>) -> usize {
-        tile.decode(
+    fn logprobs<S: Simd>(&self, simd: S, tile: Tile, room: &mut Decoded<S>) -> (usize, f32x16<S>) {
+        let mut highest = f32x16::splat(simd, f32::MIN);
+        let steps = tile.decode(
             simd,
             room,
             #[inline(always)]
@@ -166,9 +200,11 @@ impl<'a> Softmax<'a> {
                 for logit in &mut logits {
                     *logit = (*logit - self.reference).mul_sub(self.inverse_temperature, self.log_sum).max(f32::MIN);
                 }
+                highest = logits[0].max(logits[1]).max(highest);
                 logits
             },
-        )
+        );
+        (steps, highest)
     }
 }
 

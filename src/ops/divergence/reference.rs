@@ -55,6 +55,7 @@ fn derivatives(models: &Models<&[u8]>, weights: &[f32], position: usize) -> Opti
     let mut row = vec![0.0; models.student.vocab];
     let weighted = [
         (Plane::Logprob, Side::Student),
+        (Plane::LogSum, Side::Student),
         (Plane::Entropy, Side::Student),
         (Plane::Kl, Side::Student),
         (Plane::Kl, Side::Teacher),
@@ -74,6 +75,7 @@ fn derivatives(models: &Models<&[u8]>, weights: &[f32], position: usize) -> Opti
                 let Some(id) = student.id else { continue };
                 own.enumerate().map(|(index, own)| f64::from(index == id) - own.exp()).collect()
             }
+            (Plane::LogSum, _) => own.map(f64::exp).collect(),
             (Plane::Entropy, _) => {
                 let entropy = entropy(&student);
                 own.map(|own| times(own, -own - entropy)).collect()
