@@ -11,9 +11,14 @@ from . import _native
 from ._arrays import ArrayLike, Call, OnInvalid, from_list, library_of, to_numpy
 
 # The native passes give their results as planes: one array for each of these, for the student and then the teacher.
-# A student alone has the first three. src/ops/logits/planes.rs says what they hold.
-LOGPROB, REFERENCE, LOG_SUM, ENTROPY, KL = range(5)
-TEACHER = 5
+# A student alone has the first few. src/ops/logits/planes.rs says what they hold.
+_NUMBERS = dict(_native.plane_numbers())
+LOGPROB, REFERENCE, LOG_SUM, ENTROPY, KL = map(
+    _NUMBERS.__getitem__, ("LOGPROB", "REFERENCE", "LOG_SUM", "ENTROPY", "KL")
+)
+TEACHER = _NUMBERS["SIDE_PLANES"]
+"""Added to a plane's number, it gives the teacher's."""
+ALONE_PLANES, PAIR_PLANES = _NUMBERS["LOGPROB_PLANES"], 2 * TEACHER
 
 
 @dataclass(eq=False)
@@ -61,6 +66,8 @@ class Lent(NamedTuple):
     mask: _native.Array | None
     student_temperature: float
     teacher_temperature: float
+    alone_as: str | None = None
+    """Without a teacher, the side that names the one model in errors: "student", "teacher" or none."""
 
 
 def token_divergences(
@@ -85,7 +92,7 @@ def token_divergences(
     call = Call(student_logits)
     lent = lend(call, student_logits, teacher_logits, ids, mask, student_temperature, teacher_temperature)
     planes = call.adopt(_native.forward(lent, call.route(on_invalid, device)))
-    return named([planes[index, ...] for index in range(2 * TEACHER)], ids is not None)
+    return named([planes[index, ...] for index in range(PAIR_PLANES)], ids is not None)
 
 
 def lend(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from . import _native
 from ._arrays import ArrayLike, Call, OnInvalid, library_of, to_numpy
+from ._divergences import LOGPROB, Lent
 from ._scores import Scores, response_scores
 
 
@@ -40,8 +40,8 @@ def token_logprobs(
         InvalidResponseError: An active id is outside the vocabulary, or its row has NaN, +inf or only -inf.
     """
     call = Call(logits)
-    model = (call.lend("logits", logits, np.float32), temperature, None)
-    return call.adopt(_logprobs(call, [model], ids, mask, on_invalid, device)[0])
+    lent = call.lend("logits", logits, np.float32)
+    return call.adopt(_logprobs(call, [(lent, temperature, None)], ids, mask, on_invalid, device)[0])
 
 
 def logit_scores(
@@ -73,11 +73,16 @@ def logit_scores(
 
 def _logprobs(
     call: Call,
-    models: Sequence[tuple[_native.Array, float, str | None]],
+    models: list[tuple[_native.Array, float, str | None]],
     ids: ArrayLike,
     mask: ArrayLike,
     on_invalid: OnInvalid,
     device: str,
 ) -> list[Any]:
+    """The log-probs of each model, which is its logits, its temperature and the side that names it in errors."""
     ids, mask = call.lend("ids", ids), None if mask is None else call.lend("mask", mask, np.float64)
-    return _native.token_logprobs(models, ids, mask, call.route(on_invalid, device))
+    route = call.route(on_invalid, device)
+    return [
+        _native.forward(Lent(logits, None, ids, mask, temperature, temperature, side), route)[LOGPROB, ...]
+        for logits, temperature, side in models
+    ]

@@ -5,7 +5,6 @@ mod accept;
 mod array;
 mod blocks;
 mod column;
-mod divergence;
 mod error;
 mod files;
 mod frontier;
@@ -46,11 +45,10 @@ mod _native {
         blocks::{label_block, score_block, select_among},
         column::refuse_rounded,
         diagnostic,
-        divergence::{backward, forward, response_means},
         files::{check, run, save},
         frontier::select_frontier,
         input::Input,
-        logits::token_logprobs,
+        logits::{backward, forward, plane_numbers, response_means},
         reading::allowed_kinds,
         report::report,
         score::score,

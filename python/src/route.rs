@@ -1,12 +1,19 @@
 //! Where a call runs, and where its results go.
 
-use frontier_opd::cuda::{DeviceMemory, Gpu, Stream};
+use frontier_opd::cuda::{Buffer, DeviceMemory, Gpu, Stream};
 use frontier_opd::{DType, Device, Error, OnInvalid, Options, Result};
+use numpy::IntoPyArray;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyTuple;
 
 use crate::array::{Array, Location, dtype_name};
+use crate::error::{OrRaise, check_room};
+
+/// The shape and the type of an array that a call returns.
+pub type Output<'a> = (&'a [usize], DType);
+/// The arrays that a call returns.
+pub type Results<'py> = Vec<Bound<'py, PyAny>>;
 
 /// How to run a call, as the package gives it: `_arrays.Route`.
 #[derive(FromPyObject)]
@@ -30,7 +37,7 @@ pub struct Plan<'py> {
     /// For GPU data.
     pub stream: Option<Stream>,
     /// Whether to wait for the GPU, and so to raise for what it found.
-    pub wait: bool,
+    wait: bool,
     empty: Option<Bound<'py, PyAny>>,
 }
 
@@ -77,17 +84,55 @@ impl<'py> Route<'py> {
 }
 
 impl<'py> Plan<'py> {
-    /// Whether results can stay on the GPU, in arrays from [`output`](Self::output).
-    pub fn has_outputs(&self) -> bool {
-        self.stream.is_some() && self.empty.is_some()
+    /// Runs a call where its inputs are.
+    ///
+    /// `on_host` returns numpy arrays. `on_gpu` queues the work that fills the memory of `outputs`. If its last
+    /// argument is true, it also waits, and raises the first fault.
+    pub fn run(
+        &self,
+        py: Python<'py>,
+        outputs: &[Output],
+        on_host: impl FnOnce() -> PyResult<Results<'py>>,
+        on_gpu: impl FnOnce(&Stream, &[DeviceMemory], bool) -> PyResult<()> + Send,
+    ) -> PyResult<Results<'py>> {
+        if let (Some(stream), Some(empty)) = (&self.stream, &self.empty) {
+            let allocated = outputs.iter().map(|&output| allocate(empty, stream, output));
+            let (arrays, memories): (Results, Vec<_>) = allocated.collect::<PyResult<_>>()?;
+            let wait = self.wait;
+            py.detach(|| on_gpu(stream, &memories, wait))?;
+            return Ok(arrays);
+        }
+        outputs.iter().try_for_each(|&(shape, dtype)| check_room(shape.iter().product(), dtype.size()))?;
+        let Some(stream) = &self.stream else { return on_host() };
+        // The caller's library cannot be asked for memory, so the results come to the host.
+        let downloads = py.detach(|| {
+            let buffers = outputs.iter().map(|&output| stream.alloc(byte_len(output)));
+            let buffers = buffers.collect::<Result<Vec<_>>>().or_raise()?;
+            let memories: Vec<_> = buffers.iter().map(Buffer::memory).collect();
+            on_gpu(stream, &memories, true)?;
+            memories.into_iter().map(|memory| stream.download::<u8>(memory)).collect::<Result<Vec<_>>>().or_raise()
+        })?;
+        let each = downloads.into_iter().zip(outputs);
+        each.map(|(bytes, &output)| shaped(bytes.into_pyarray(py).into_any(), output)).collect()
     }
+}
 
-    /// A new array of the caller's library, and its memory.
-    pub fn output(&self, shape: &[usize], dtype: DType) -> PyResult<(Bound<'py, PyAny>, DeviceMemory<'py>)> {
-        let (empty, stream) = self.empty.as_ref().zip(self.stream.as_ref()).expect("a plan with outputs");
-        let (array, address) = empty.call1((PyTuple::new(empty.py(), shape)?, dtype_name(dtype)))?.extract()?;
-        let len = shape.iter().product::<usize>() * dtype.size();
-        // SAFETY: `empty` allocated this much on the stream's GPU, to be freed in the stream's order.
-        Ok((array, unsafe { DeviceMemory::from_raw(stream.gpu().ordinal(), address, len) }))
-    }
+/// A numpy array of bytes, seen as `output`.
+pub fn shaped<'py>(bytes: Bound<'py, PyAny>, (shape, dtype): Output) -> PyResult<Bound<'py, PyAny>> {
+    bytes.call_method1("view", (dtype_name(dtype),))?.call_method1("reshape", (shape,))
+}
+
+fn byte_len((shape, dtype): Output) -> usize {
+    shape.iter().product::<usize>() * dtype.size()
+}
+
+/// A new array from the caller's `empty`, and its memory.
+fn allocate<'py>(
+    empty: &Bound<'py, PyAny>,
+    stream: &Stream,
+    output @ (shape, dtype): Output,
+) -> PyResult<(Bound<'py, PyAny>, DeviceMemory<'py>)> {
+    let (array, address) = empty.call1((PyTuple::new(empty.py(), shape)?, dtype_name(dtype)))?.extract()?;
+    // SAFETY: `empty` allocated this much on the stream's GPU, to be freed in the stream's order.
+    Ok((array, unsafe { DeviceMemory::from_raw(stream.gpu().ordinal(), address, byte_len(output)) }))
 }

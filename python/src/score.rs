@@ -1,20 +1,14 @@
 //! Response scores and per-token gaps.
 
-use frontier_opd::cuda::{Outputs, Stream};
-use frontier_opd::{Batch, DType, Error, Result, Scores, View, score_into};
+use frontier_opd::cuda::{DeviceMemory, Outputs, Stream};
+use frontier_opd::{Batch, DType, Options, Result, Scores, View, score_into};
 use numpy::{IntoPyArray, PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 
-use crate::array::{Array, dtype_name};
-use crate::error::{OrRaise, check_room};
+use crate::array::Array;
+use crate::error::OrRaise;
 use crate::placed::{Addressable, Placed};
-use crate::route::{Plan, Route};
-
-/// Disagreement, agreement, tokens and status, then the gaps if they were asked for.
-type Results<'py> = Vec<Bound<'py, PyAny>>;
-
-/// The size of one response's scores, count and status.
-const SCORE_BYTES: usize = 21;
+use crate::route::{Output, Results, Route, shaped};
 
 struct Inputs<'a> {
     student: Placed<'a>,
@@ -24,6 +18,11 @@ struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
+    /// The number of responses, and the type of the gaps.
+    fn describe<'a, M: Addressable<'a>>(&'a self) -> Result<(usize, DType)> {
+        self.batch::<M>().map(|batch| (batch.responses(), batch.gap_dtype()))
+    }
+
     fn batch<'a, M: Addressable<'a>>(&'a self) -> Result<Batch<M>> {
         let (student, teacher) = (self.student.view()?, self.teacher.view()?);
         let [mask, lengths, offsets, spans] = self.optional.each_ref().map(|array| array.as_ref().map(Placed::view));
@@ -48,6 +47,8 @@ impl Inputs<'_> {
 }
 
 /// Scores a batch. `optional` is the mask, lengths, offsets and spans.
+///
+/// Returns disagreement, agreement, tokens and status, then the gaps if they were asked for.
 #[pyfunction]
 pub fn score<'py>(
     py: Python<'py>,
@@ -66,79 +67,45 @@ pub fn score<'py>(
         Ok(Inputs { student: student.place(stream)?, teacher: teacher.place(stream)?, optional })
     };
     let inputs = py.detach(place).or_raise()?;
-    match stream {
-        None => on_host(py, &inputs, gaps, &plan),
-        Some(stream) if plan.has_outputs() => on_gpu(py, &inputs, gaps, &plan, stream),
-        Some(stream) => from_gpu(py, &inputs, gaps, &plan, stream),
-    }
+    let described = if stream.is_some() { inputs.describe::<DeviceMemory>() } else { inputs.describe::<&[u8]>() };
+    let (responses, gap_dtype) = described.or_raise()?;
+    let (one_each, gap_output) = (&[responses][..], (&student.shape[..], gap_dtype));
+    let [disagreement, agreement, tokens, status] =
+        [DType::F64, DType::F64, DType::I32, DType::U8].map(|dtype| (one_each, dtype));
+    let outputs = [disagreement, agreement, tokens, status, gap_output];
+    let options = plan.options;
+    plan.run(
+        py,
+        if gaps { &outputs } else { &outputs[..4] },
+        || on_host(py, &inputs, gaps.then_some(gap_output), &options),
+        |stream, memories, wait| on_gpu(stream, &inputs, memories, wait, &options).or_raise(),
+    )
 }
 
-fn on_host<'py>(py: Python<'py>, inputs: &Inputs, gaps: bool, plan: &Plan) -> PyResult<Results<'py>> {
-    let (batch, options) = (inputs.batch().or_raise()?, plan.options);
-    check_room(batch.responses(), SCORE_BYTES)?;
+fn on_host<'py>(py: Python<'py>, inputs: &Inputs, gaps: Option<Output>, options: &Options) -> PyResult<Results<'py>> {
+    let batch = inputs.batch().or_raise()?;
     let run = |gaps: Option<&mut [u8]>| {
         let scores = py.detach(|| {
             let mut scores = Scores::new(batch.responses());
-            score_into(&batch, &options, &mut scores, gaps).map(|()| scores)
+            score_into(&batch, options, &mut scores, gaps).map(|()| scores)
         });
         Ok::<_, PyErr>(to_numpy(py, scores.or_raise()?))
     };
-    if !gaps {
-        return run(None);
-    }
-    // numpy asks for huge pages, and raises where an allocation in Rust would abort.
+    let Some(gaps) = gaps else { return run(None) };
+    // numpy asks for huge pages.
     let size = batch.shape().0 * batch.shape().1 * batch.gap_dtype().size();
     let bytes = py.import("numpy")?.call_method1("zeros", (size, "uint8"))?.cast_into::<PyArray1<u8>>()?;
     let mut results = run(Some(bytes.readwrite().as_slice_mut()?))?;
-    results.push(shaped(bytes, batch.gap_dtype(), &inputs.student.source.shape)?);
+    results.push(shaped(bytes.into_any(), gaps)?);
     Ok(results)
 }
 
-fn on_gpu<'py>(py: Python, inputs: &Inputs, gaps: bool, plan: &Plan<'py>, stream: &Stream) -> PyResult<Results<'py>> {
-    let batch = inputs.batch().or_raise()?;
-    let mut results = Vec::with_capacity(5);
-    let mut output = |shape: &[usize], dtype| {
-        let (array, memory) = plan.output(shape, dtype)?;
-        results.push(array);
-        Ok::<_, PyErr>(memory)
-    };
-    let responses = [batch.responses()];
-    let outputs = Outputs {
-        disagreement: output(&responses, DType::F64)?,
-        agreement: output(&responses, DType::F64)?,
-        tokens: output(&responses, DType::I32)?,
-        status: output(&responses, DType::U8)?,
-        gaps: gaps.then(|| output(&inputs.student.source.shape, batch.gap_dtype())).transpose()?,
-    };
-    let (wait, on_invalid) = (plan.wait, plan.options.on_invalid);
-    py.detach(|| {
-        stream.enqueue_scores(&batch, &outputs, None)?;
-        if wait { stream.check_scores(&batch, &outputs, on_invalid) } else { Ok(()) }
-    })
-    .or_raise()?;
-    Ok(results)
-}
-
-/// For a library that cannot be asked for memory: scores on the GPU, and brings the results to the host.
-fn from_gpu<'py>(py: Python<'py>, inputs: &Inputs, gaps: bool, plan: &Plan, stream: &Stream) -> PyResult<Results<'py>> {
-    let (batch, on_invalid) = (inputs.batch().or_raise()?, plan.options.on_invalid);
-    check_room(batch.responses(), SCORE_BYTES)?;
-    if !gaps {
-        return Ok(to_numpy(py, py.detach(|| stream.response_scores(&batch, on_invalid)).or_raise()?));
-    }
-    check_room(batch.shape().0 * batch.shape().1, batch.gap_dtype().size())?;
-    let fetch = || {
-        let (gaps, scores) = stream.token_gaps(&batch, on_invalid)?;
-        Ok::<_, Error>((stream.download::<u8>(gaps.memory())?, scores))
-    };
-    let (bytes, scores) = py.detach(fetch).or_raise()?;
-    let mut results = to_numpy(py, scores);
-    results.push(shaped(bytes.into_pyarray(py), batch.gap_dtype(), &inputs.student.source.shape)?);
-    Ok(results)
-}
-
-fn shaped<'py>(bytes: Bound<'py, PyArray1<u8>>, dtype: DType, shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
-    bytes.call_method1("view", (dtype_name(dtype),))?.call_method1("reshape", (shape,))
+fn on_gpu(stream: &Stream, inputs: &Inputs, memories: &[DeviceMemory], wait: bool, options: &Options) -> Result<()> {
+    let batch = inputs.batch()?;
+    let [disagreement, agreement, tokens, status] = std::array::from_fn(|index| memories[index]);
+    let outputs = Outputs { disagreement, agreement, tokens, status, gaps: memories.get(4).copied() };
+    stream.enqueue_scores(&batch, &outputs, None)?;
+    if wait { stream.check_scores(&batch, &outputs, options.on_invalid) } else { Ok(()) }
 }
 
 /// Counts become int32, since torch can do almost nothing with uint32.

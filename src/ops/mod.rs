@@ -1,5 +1,6 @@
 //! The operations over tokens, each with its scalar reference, its CPU path and its launcher, and the CUDA driver.
 
+mod backend;
 pub mod cuda;
 pub(crate) mod divergence;
 pub(crate) mod logits;

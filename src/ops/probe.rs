@@ -5,50 +5,89 @@
 
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use fearless_simd::Level;
 use half::{bf16, f16};
 
 use super::divergence::planes::Models;
 use super::logits::planes::{Plane, SIDE_PLANES};
 use super::{divergence, logits, score};
 use crate::DType::{self, BF16, F16, F32, F64};
-use crate::cuda::{Gpu, Launch, Outputs};
-use crate::{Batch, Error, HostBatch, HostLogits, Logits, Memory, Options, Result, Scores, Side, SimdLevel, View};
+use crate::cuda::{Gpu, Launch, Outputs, Stream};
+use crate::{Batch, Error, HostBatch, HostLogits, Logits, Memory, Result, Scores, Side, SimdLevel, View};
 
-/// The instruction set that `options` ask for, once it has passed the probes in this process.
-pub(crate) fn simd_level(options: &Options) -> Result<Level> {
-    // A bit for each level. No lock guards it, since a fork could copy one while it is held.
-    static PASSED: AtomicU8 = AtomicU8::new(0);
-    let simd = options.simd.unwrap_or_else(SimdLevel::best);
-    let bit = 1 << simd.rank();
-    if PASSED.load(Ordering::Relaxed) & bit == 0 {
-        let backend = format!("cpu ({simd})");
-        check_scores(&backend, |batch, scores, gaps| {
+/// The kernels that one probe covers. A call probes only those of its own op.
+#[derive(Clone, Copy)]
+pub(crate) enum Op {
+    Scores,
+    Logprobs,
+    /// The divergences, and the gradient of any result over logits.
+    Divergences,
+}
+
+/// The ops whose probes a backend has passed. No lock guards it, since a fork could copy one while it is held.
+pub(crate) struct Passed(AtomicU8);
+
+impl Passed {
+    pub const fn none() -> Self {
+        Self(AtomicU8::new(0))
+    }
+
+    /// Runs `probe`, unless `op` has passed before.
+    pub fn ensure(&self, op: Op, probe: impl FnOnce() -> Result<()>) -> Result<()> {
+        let bit = 1 << op as u8;
+        if self.0.load(Ordering::Relaxed) & bit == 0 {
+            probe()?;
+            self.0.fetch_or(bit, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Lets every op run without its probe.
+    pub fn waive(&self) {
+        self.0.store(u8::MAX, Ordering::Relaxed);
+    }
+}
+
+/// Refuses an instruction set unless it passes the probe of `op`, now or earlier in this process.
+pub(crate) fn trust_cpu(op: Op, simd: SimdLevel) -> Result<()> {
+    static BY_RANK: [Passed; 8] = [const { Passed::none() }; _];
+    BY_RANK[simd.rank()].ensure(op, || check_cpu(op, simd))
+}
+
+fn check_cpu(op: Op, simd: SimdLevel) -> Result<()> {
+    let backend = format!("cpu ({simd})");
+    match op {
+        Op::Scores => check_scores(&backend, |batch, scores, gaps| {
             score::cpu::score(batch, batch.check_layout(Some(1))?, simd.0, Some(1), scores, gaps);
             Ok(())
-        })?;
-        check_logprobs(&backend, |rows, output| {
+        }),
+        Op::Logprobs => check_logprobs(&backend, |rows, output| {
             logits::cpu::logprobs(rows, simd.0, Some(1), output);
             Ok(())
-        })?;
-        check_divergences(&backend, |pair| {
+        }),
+        Op::Divergences => check_divergences(&backend, |pair| {
             let ([student, teacher], (mut results, mut gradient)) = (pair.on_host()?, pair.outputs());
             divergence::cpu::forward(&student, &teacher, simd.0, Some(1), &mut results);
             let models = Models::pair(student, teacher)?;
             divergence::gradient::backward(&models, &results, &Pair::WEIGHTS, simd.0, Some(1), &mut gradient);
             Ok((results, gradient))
-        })?;
-        PASSED.fetch_or(bit, Ordering::Relaxed);
+        }),
     }
-    Ok(simd.0)
 }
 
-/// Refuses a GPU unless each of its kernels passes the probes.
-pub(crate) fn check_gpu(gpu: &'static Gpu) -> Result<()> {
-    let (backend, stream) = (format!("{gpu:?}"), gpu.stream()?);
+/// Refuses a GPU unless its kernels for `op` pass the probe.
+pub(crate) fn check_gpu(op: Op, gpu: &'static Gpu) -> Result<()> {
+    let backend = format!("{gpu:?}");
+    match op {
+        Op::Scores => check_gpu_scores(&backend, &gpu.stream()?),
+        Op::Logprobs => check_logprobs(&backend, |rows, output| gpu.logprobs_host(rows, output)),
+        Op::Divergences => check_gpu_divergences(&backend, &gpu.stream()?),
+    }
+}
+
+fn check_gpu_scores(backend: &str, stream: &Stream) -> Result<()> {
     // The second shape shares even these short responses between blocks.
     for launch in [None, Some(Launch { group: 3, team: Some(1), limit: 128 })] {
-        check_scores(&backend, |batch, scores, gaps| {
+        check_scores(backend, |batch, scores, gaps| {
             let resident = stream.upload_batch(batch)?;
             let results = stream.alloc(batch.responses() * Outputs::RESPONSE_BYTES)?;
             let gaps_on_gpu = stream.alloc(gaps.as_ref().map_or(0, |gaps| gaps.len()))?;
@@ -59,9 +98,12 @@ pub(crate) fn check_gpu(gpu: &'static Gpu) -> Result<()> {
             Ok(())
         })?;
     }
-    check_logprobs(&backend, |rows, output| gpu.logprobs_host(rows, output))?;
+    Ok(())
+}
+
+fn check_gpu_divergences(backend: &str, stream: &Stream) -> Result<()> {
     let (ids, weights) = (stream.upload(&Pair::IDS)?, stream.upload(&Pair::WEIGHTS)?);
-    check_divergences(&backend, |pair| {
+    check_divergences(backend, |pair| {
         let rows = [stream.upload(&pair.bytes[0])?, stream.upload(&pair.bytes[1])?];
         let [student, teacher] = pair.over([rows[0].memory(), rows[1].memory()], ids.memory())?;
         let (results, gradient) = pair.outputs();
@@ -170,6 +212,8 @@ fn check_divergences(backend: &str, passes: impl Fn(&Pair) -> Result<Passes>) ->
     let (tokens, mut rng) = (Pair::IDS.len(), fastrand::Rng::with_seed(3));
     let mut values = [0, 1].map(|_| (0..tokens * Pair::VOCAB).map(|_| 12.0 * rng.f64() - 9.0).collect::<Vec<_>>());
     (values[0][40], values[1][40]) = (f64::NEG_INFINITY, f64::NEG_INFINITY);
+    // The student is nearly sure of one entry of its second row, whose gradient is then taken another way.
+    values[0][Pair::VOCAB + 20] = 6.0;
     let close = |found: f64, expected: f64, relative: f64| (found - expected).abs() <= 1e-4 + relative * expected.abs();
 
     for dtypes in [F32, BF16, F16].into_iter().flat_map(|student| [[student, F32], [student, BF16], [student, F16]]) {

@@ -111,6 +111,23 @@ fn assert_refused(misreads: &str, what: &str) {
     });
 }
 
+/// On such a device, where only kernels over logits have that instruction. Scores do not probe those, and still work.
+fn assert_refused_for_logits(misreads: &str, what: &str) {
+    let environment = |_: &Path| vec![("STANDIN_MISREADS", misreads.into())];
+    alone_with(environment, || {
+        response_scores(&sample().batch().unwrap(), &Options::on(Device::Cuda(0))).unwrap();
+        let stream = Gpu::open(0).unwrap().stream().unwrap();
+        let (rows, ids) = (stream.upload(&[0.0f32; 4]).unwrap(), stream.upload(&[1i32]).unwrap());
+        let logits = Logits::new(View::row(rows.memory(), DType::F32), View::row(ids.memory(), DType::I32)).unwrap();
+        for _attempt in 0..2 {
+            let logprobs = stream.token_logprobs(&logits, Default::default());
+            let error = logprobs.and_then(|_| stream.token_divergences(&logits, &logits, Default::default()));
+            let error = error.unwrap_err().to_string();
+            assert!(error.contains("cuda:0") && error.contains("is refused") && error.contains(what), "{error}");
+        }
+    });
+}
+
 #[test]
 #[ignore = "needs the stand-in driver: run under scripts/with-standin"]
 fn a_gpu_with_wrong_scores_is_refused() {
@@ -126,13 +143,13 @@ fn a_gpu_with_wrong_atomics_is_refused() {
 #[test]
 #[ignore = "needs the stand-in driver: run under scripts/with-standin"]
 fn a_gpu_with_wrong_logprobs_is_refused() {
-    assert_refused("ex2.approx.ftz.f32 abs.f32", "logits");
+    assert_refused_for_logits("ex2.approx.ftz.f32 abs.f32", "log-probs of f32 logits");
 }
 
 #[test]
 #[ignore = "needs the stand-in driver: run under scripts/with-standin"]
 fn a_gpu_with_wrong_gradients_is_refused() {
-    assert_refused("cvt.rn.f16x2.f32 cvt.rn.bf16x2.f32", "gradients of f16");
+    assert_refused_for_logits("cvt.rn.f16x2.f32 cvt.rn.bf16x2.f32", "gradients of f16");
 }
 
 #[test]

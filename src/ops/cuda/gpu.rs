@@ -1,7 +1,7 @@
 //! A device: its context, its kernels and its memory pool.
 
+use std::cell::Cell;
 use std::ffi::CString;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use cudarc::driver::result::{self, DriverError};
@@ -10,7 +10,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use super::driver::{self, describe};
 use super::pool::Pool;
 use super::staging::Slot;
-use crate::ops::probe;
+use crate::ops::probe::{self, Op, Passed};
 use crate::{Error, Result};
 
 /// The driver reads the image in place, and needs it aligned.
@@ -30,7 +30,7 @@ pub struct Gpu {
     kernels: Mutex<hashbrown::HashMap<String, sys::CUfunction>>,
     /// Pools are optional: a slice of a virtual GPU has none.
     pub(super) pool: Option<Pool>,
-    trusted: AtomicBool,
+    passed: Passed,
     /// Staging buffers that no call is using. Pinning memory takes far longer than a copy.
     pub(super) idle_slots: Mutex<Vec<Slot>>,
 }
@@ -44,32 +44,47 @@ impl Gpu {
     /// Opens the GPU with this ordinal, or says why it cannot be used.
     ///
     /// The first call scores a small fixed batch, and refuses a GPU that does not give the reference's results.
+    /// Each op over logits checks its own kernels in that way when it is first used.
     pub fn open(ordinal: usize) -> Result<&'static Self> {
-        Self::open_after(ordinal, probe::check_gpu)
+        let gpu = Self::find_or_load(ordinal)?;
+        gpu.trust(Op::Scores)?;
+        Ok(gpu)
     }
 
     /// For the parity suite, which must be able to show what is wrong with a GPU. No later call probes it either.
     #[doc(hidden)]
     pub fn open_without_probe(ordinal: usize) -> Result<&'static Self> {
-        Self::open_after(ordinal, |_| Ok(()))
+        let gpu = Self::find_or_load(ordinal)?;
+        gpu.passed.waive();
+        Ok(gpu)
     }
 
-    fn open_after(ordinal: usize, probe: fn(&'static Self) -> Result<()>) -> Result<&'static Self> {
+    /// Refuses this GPU unless it passes the probe of `op`, now or earlier. Call it before launching that op's kernels.
+    pub(crate) fn trust(&'static self, op: Op) -> Result<()> {
+        thread_local! {
+            /// A probe launches its kernels through the same functions that call this one.
+            static IS_PROBING: Cell<bool> = const { Cell::new(false) };
+        }
+        if IS_PROBING.get() {
+            return Ok(());
+        }
+        self.passed.ensure(op, || {
+            let _relaxed = RelaxedCapture::enter();
+            IS_PROBING.set(true);
+            let verdict = probe::check_gpu(op, self);
+            IS_PROBING.set(false);
+            verdict
+        })
+    }
+
+    fn find_or_load(ordinal: usize) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-        let gpu = match open.iter().find(|gpu| gpu.ordinal == ordinal) {
-            Some(&gpu) => gpu,
-            None => {
-                let gpu = &*Box::leak(Box::new(Self::load(ordinal)?));
-                open.push(gpu);
-                gpu
-            }
-        };
-        if !gpu.trusted.load(Ordering::Relaxed) {
-            let _relaxed = RelaxedCapture::enter();
-            probe(gpu)?;
-            gpu.trusted.store(true, Ordering::Relaxed);
+        if let Some(&gpu) = open.iter().find(|gpu| gpu.ordinal == ordinal) {
+            return Ok(gpu);
         }
+        let gpu = &*Box::leak(Box::new(Self::load(ordinal)?));
+        open.push(gpu);
         Ok(gpu)
     }
 
@@ -107,7 +122,7 @@ impl Gpu {
                 module: result::module::load_data(IMAGE.0.as_ptr().cast()).map_err(failed)?,
                 kernels: Mutex::default(),
                 pool: has_pools.then(|| Pool::new(device)).transpose().map_err(failed)?,
-                trusted: AtomicBool::new(false),
+                passed: Passed::none(),
                 idle_slots: Mutex::default(),
             })
         }

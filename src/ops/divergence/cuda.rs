@@ -6,6 +6,7 @@ use crate::base::batch::expect_bytes;
 use crate::cuda::args::kernel_struct;
 use crate::cuda::{DeviceMemory, Gpu, Stream};
 use crate::ops::logits::cuda::{LogitsArgs, ROW_BLOCK};
+use crate::ops::probe::Op;
 use crate::{HostLogits, Logits, OnInvalid, Result, Side};
 
 kernel_struct! {
@@ -67,6 +68,7 @@ impl Stream {
         let (student, Some(teacher)) = (&models.student, &models.teacher) else {
             return self.enqueue_logprob_planes(&models.student, results);
         };
+        self.gpu().trust(Op::Divergences)?;
         self.check_output("results", results, 4)?;
         let [mut first, mut second] = models.args(results)?;
         if student.positions() == 0 {
@@ -93,6 +95,7 @@ impl Stream {
     ) -> Result<()> {
         let student = &models.student;
         models.check_backward(results.len, weights.len, gradient.len)?;
+        self.gpu().trust(Op::Divergences)?;
         self.check_output("results", results, 4)?;
         self.check_output("weights", weights, 4)?;
         self.check_output("the gradient", gradient, student.dtype.size())?;

@@ -2,7 +2,8 @@
 //!
 //! A **plane** is one f32 for each position. The forward pass gives its results as planes, end to end, and they are
 //! all that the backward pass needs beside the logits. The backward pass also takes **weights**, laid out like the
-//! results: the derivative of the loss by each. It reads those of the student's log-prob and entropy and of both KLs.
+//! results: the derivative of the loss by each. It reads those of both KLs, and of the student's log-prob,
+//! entropy and log-sum. The log-sum's weight stands for the whole log-sum-exp, `reference / temperature + log_sum`.
 //!
 //! ```
 //! use frontier_opd::planes::{self, Models, Plane};
@@ -21,10 +22,10 @@ use std::ops::Range;
 
 use super::{cpu, gradient, reference};
 use crate::base::batch::expect_bytes;
-use crate::ops::logits::planes::{LOGPROB_PLANES, SIDE_PLANES};
-pub use crate::ops::logits::{check, planes::Plane};
-use crate::ops::{logits, probe};
-use crate::{Device, Error, Logits, Memory, Options, Result, Side, cuda::Gpu};
+pub use crate::ops::logits::check;
+pub use crate::ops::logits::planes::{LOGPROB_PLANES, Plane, SIDE_PLANES};
+use crate::ops::{backend::Backend, logits, probe::Op};
+use crate::{Error, Logits, Memory, Options, Result, Side};
 
 /// The student's logits, and perhaps the teacher's for the same tokens.
 #[derive(Clone, Copy, Debug)]
@@ -95,12 +96,10 @@ pub fn forward(models: &Models<&[u8]>, options: &Options) -> Result<Vec<f32>> {
     let (student, Some(teacher)) = (&models.student, &models.teacher) else {
         return logits::forward(&models.student, options, &mut results).map(|()| results);
     };
-    match options.device {
-        Device::Reference => reference::forward(student, teacher, &mut results),
-        Device::Auto | Device::Cpu => {
-            cpu::forward(student, teacher, probe::simd_level(options)?, options.threads, &mut results);
-        }
-        Device::Cuda(ordinal) => Gpu::open(ordinal)?.divergences_host(student, teacher, &mut results)?,
+    match options.backend(Op::Divergences)? {
+        Backend::Reference => reference::forward(student, teacher, &mut results),
+        Backend::Cpu(level) => cpu::forward(student, teacher, level, options.threads, &mut results),
+        Backend::Cuda(gpu) => gpu.divergences_host(student, teacher, &mut results)?,
     }
     Ok(results)
 }
@@ -117,12 +116,11 @@ pub fn backward(
     gradient: &mut [u8],
 ) -> Result<()> {
     models.check_backward(size_of_val(results), size_of_val(weights), gradient.len())?;
-    match options.device {
-        Device::Reference => reference::backward(models, weights, gradient),
-        Device::Auto | Device::Cpu => {
-            gradient::backward(models, results, weights, probe::simd_level(options)?, options.threads, gradient);
-        }
-        device @ Device::Cuda(_) => {
+    match options.backend(Op::Divergences)? {
+        Backend::Reference => reference::backward(models, weights, gradient),
+        Backend::Cpu(level) => gradient::backward(models, results, weights, level, options.threads, gradient),
+        Backend::Cuda(_) => {
+            let device = options.device;
             return Err(Error::Argument(format!("{device} takes the gradient only of logits that are already there")));
         }
     }

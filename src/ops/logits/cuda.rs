@@ -5,7 +5,7 @@ use crate::base::batch::{Span, expect_bytes};
 use crate::cuda::args::{Array, Mask, kernel_struct};
 use crate::cuda::staging::Slot;
 use crate::cuda::{Buffer, DeviceMemory, Gpu, Stream};
-use crate::ops::score::changed;
+use crate::ops::{probe::Op, score::changed};
 use crate::{Batch, DType, Error, HostLogits, Logits, OnInvalid, Result, Scores, Side, View};
 
 /// `ROW_BLOCK` of kernels/rows.cuh.
@@ -92,6 +92,7 @@ impl Stream {
     /// The caller has checked that `output` is the plane of log-probs, or all three planes.
     pub(crate) fn enqueue_logprob_planes(&self, logits: &Logits<DeviceMemory>, output: DeviceMemory) -> Result<()> {
         logits.expect_ids()?;
+        self.gpu().trust(Op::Logprobs)?;
         self.check_output("log-probs", output, 4)?;
         let args = LogitsArgs::new(logits, output)?;
         if logits.positions() == 0 {

@@ -10,8 +10,8 @@ mod view;
 pub use view::{HostLogits, Logits, MAX_VOCAB};
 
 use crate::base::batch::expect_bytes;
-use crate::ops::{probe, score::changed};
-use crate::{Batch, Device, Error, OnInvalid, Options, Result, Scores, View, cuda::Gpu, response_scores};
+use crate::ops::{backend::Backend, probe::Op, score::changed};
+use crate::{Batch, Error, OnInvalid, Options, Result, Scores, View, response_scores};
 
 /// `log_softmax(logits / temperature)[id]` for each position, row after row: 0 where masked.
 ///
@@ -41,10 +41,10 @@ pub fn token_logprobs(logits: &HostLogits, options: &Options) -> Result<Vec<f32>
 /// Fills `output`, which is the plane of log-probs or all three planes, with NaN at any fault.
 pub(crate) fn forward(logits: &HostLogits, options: &Options, output: &mut [f32]) -> Result<()> {
     logits.expect_ids()?;
-    match options.device {
-        Device::Reference => reference::logprobs(logits, output),
-        Device::Auto | Device::Cpu => cpu::logprobs(logits, probe::simd_level(options)?, options.threads, output),
-        Device::Cuda(ordinal) => Gpu::open(ordinal)?.logprobs_host(logits, output)?,
+    match options.backend(Op::Logprobs)? {
+        Backend::Reference => reference::logprobs(logits, output),
+        Backend::Cpu(level) => cpu::logprobs(logits, level, options.threads, output),
+        Backend::Cuda(gpu) => gpu.logprobs_host(logits, output)?,
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use crate::HostLogits;
 use crate::base::threads;
 
 /// A side's planes, in order. The student's come first. A student alone has only the first three.
-// As in kernels/logits.cuh and python/frontier_opd/_divergences.py.
+// Python takes its numbers from here. The kernels have a copy, which the test below holds to this one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Plane {
     /// The log-prob of the id, or 0 without ids. NaN where this side has a fault.
@@ -21,11 +21,21 @@ pub enum Plane {
     Kl,
 }
 
-/// The planes of a student alone, and of each side of a pair.
-pub(crate) const LOGPROB_PLANES: usize = Plane::LogSum as usize + 1;
-pub(crate) const SIDE_PLANES: usize = Plane::Kl as usize + 1;
+/// How many planes a student alone has.
+pub const LOGPROB_PLANES: usize = Plane::LogSum as usize + 1;
+/// How many planes each side of a pair has.
+pub const SIDE_PLANES: usize = Plane::Kl as usize + 1;
 
 impl Plane {
+    /// Every plane, in order, with the name that its number has in the kernels and in Python.
+    pub const NAMED: [(&str, Self); SIDE_PLANES] = [
+        ("LOGPROB", Self::Logprob),
+        ("REFERENCE", Self::Reference),
+        ("LOG_SUM", Self::LogSum),
+        ("ENTROPY", Self::Entropy),
+        ("KL", Self::Kl),
+    ];
+
     /// Where this plane of `side` lies among results or weights for so many positions.
     pub fn range(self, side: crate::Side, positions: usize) -> std::ops::Range<usize> {
         let index = side as usize * SIDE_PLANES + self as usize;
@@ -64,4 +74,16 @@ pub(crate) fn fill<const N: usize>(
             }
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Plane;
+
+    #[test]
+    fn the_kernels_number_the_planes_alike() {
+        assert!(Plane::NAMED.iter().enumerate().all(|(number, &(_, plane))| plane as usize == number));
+        let declaration = format!("enum Plane {{ {}, SIDE_PLANES }};", Plane::NAMED.map(|(name, _)| name).join(", "));
+        assert!(include_str!("../../../kernels/logits.cuh").contains(&declaration), "expected {declaration}");
+    }
 }

@@ -12,8 +12,8 @@ pub use cuda::Outputs;
 pub use launch::Launch;
 pub use output::{Gaps, Scores};
 
-use crate::ops::probe;
-use crate::{DType, Device, Error, HostBatch, OnInvalid, Options, Result, Status, cuda::Gpu};
+use crate::ops::{backend::Backend, probe::Op};
+use crate::{DType, Error, HostBatch, OnInvalid, Options, Result, Status};
 
 /// Each response's disagreement, agreement, token count and status.
 ///
@@ -72,12 +72,10 @@ pub fn score_into(batch: &HostBatch, options: &Options, scores: &mut Scores, gap
         batch.check_gap_bytes(gaps.len())?;
     }
     let tokens = batch.check_layout(options.threads)?;
-    match options.device {
-        Device::Reference => reference::score(batch, scores, gaps),
-        Device::Auto | Device::Cpu => {
-            cpu::score(batch, tokens, probe::simd_level(options)?, options.threads, scores, gaps)
-        }
-        Device::Cuda(ordinal) => Gpu::open(ordinal)?.score_host(batch, tokens, options, scores, gaps)?,
+    match options.backend(Op::Scores)? {
+        Backend::Reference => reference::score(batch, scores, gaps),
+        Backend::Cpu(level) => cpu::score(batch, tokens, level, options.threads, scores, gaps),
+        Backend::Cuda(gpu) => gpu.score_host(batch, tokens, options, scores, gaps)?,
     }
     match first_refused(&scores.status, options.on_invalid) {
         Some(response) => Err(reference::fault(batch, batch.span(response), response).unwrap_or_else(changed)),
