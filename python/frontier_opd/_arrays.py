@@ -78,7 +78,7 @@ class _Torch(Library):
             raise ValueError(f"{name} is on {array.device}, not the CPU or CUDA")
         if array.layout is not self.torch.strided or array.is_nested:
             raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
-        self.check_readable(name, array)
+        self.check_lendable(name, array)
         strides = array.stride()
         if array.is_neg() or (strides and strides[-1] != 1):
             array = array.detach().resolve_neg().contiguous()
@@ -99,6 +99,15 @@ class _Torch(Library):
             elements = 1 + sum((size - 1) * step for size, step in zip(array.shape, array.stride(), strict=True))
         if (array.storage_offset() + elements) * array.element_size() > array.untyped_storage().nbytes():
             raise ValueError(f"{name} has no memory of its own: its storage was freed or shrunk, as FSDP does")
+
+    def check_lendable(self, name: str, array: ArrayLike) -> None:
+        """Also refuses a tensor that wraps another. Its storage starts at address 0, and a slice of it just above."""
+        self.check_readable(name, array)
+        if array.data_ptr() == array.storage_offset() * array.element_size() and array.numel():
+            raise ValueError(
+                f"{name} is a {type(array).__name__} with no memory of its own: pass the tensor that it wraps, "
+                "such as a DTensor's full_tensor()"
+            )
 
     def on_gpu(self, array: ArrayLike) -> bool:
         return bool(array.is_cuda)
@@ -281,7 +290,7 @@ class Call:
             # It has a stream and an allocator of its own, which know nothing of this call's work.
             self.wait = True
             if isinstance(library, _Torch):
-                library.check_readable(name, array)
+                library.check_lendable(name, array)
                 array = array.detach().resolve_neg()
             library = DLPACK
         return library.lend(name, array, self.stream)
