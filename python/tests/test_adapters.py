@@ -445,3 +445,54 @@ def test_sglang_reports_the_last_id_of_the_vocabulary_as_zero():
     assert adapters.sglang_logprobs(reply, [31, 50256]) == [-1.0, -2.0]
     with pytest.raises(ValueError, match="token 1: the response has id 4, but SGLang scored id 0"):
         adapters.sglang_logprobs(reply, [31, 4])
+
+
+@VERL_LAYOUTS
+def test_verl_top_k_lines_up_and_may_lack_a_sampled_token(layout):
+    batch = layout(3)
+    batch["responses"].unbind()[2][2] = 99
+    top_k, mask = adapters.verl_top_k(batch, tail="drop")
+    sampled = [token for row in zip(RESPONSES, MASKS, strict=True) for token, on in zip(*row, strict=True) if on]
+    assert top_k.tail == "drop" and top_k.ids[mask != 0].amin(-1).tolist() == sampled
+    assert top_k.logp[mask != 0].amax(-1).tolist() == teacher(sampled)
+
+
+def test_verl_top_k_of_a_shifted_teacher_is_an_error():
+    tokens = torch.randperm(1000, generator=torch.Generator().manual_seed(0))[:90].view(2, 45)
+    ids = torch.stack([tokens, tokens + 1000], -1)  # Position i is about token i, not i + 1.
+    batch = {"responses": tokens[:, 5:], "response_mask": torch.ones(2, 40), "teacher_logprobs": -torch.ones(2, 45, 2)}
+    with pytest.raises(ValueError, match="lies elsewhere in the teacher's row"):
+        adapters.verl_top_k(batch | {"teacher_ids": ids})
+    # A teacher that merely dislikes every token passes.
+    assert adapters.verl_top_k(batch | {"teacher_ids": ids + 2000})[0].shape == (2, 40, 2)
+
+
+def test_servers_give_their_top_k():
+    def entry(logprob, rank):
+        return {"logprob": logprob, "rank": rank}
+
+    positions = [
+        None,
+        {"8": entry(-0.1, 1), "9": entry(-3, 2)},
+        {"31": entry(-7, 3), "6": entry(-1, 2), "5": entry(-0.5, 1)},
+        {"4": entry(-0.25, 1)},
+    ]
+    vllm = {"choices": [{"prompt_token_ids": [7, 8, 31, 4], "prompt_logprobs": positions}]}
+    sglang = sglang_reply([7, 8, 31, 4])
+    tops = [
+        None,
+        [[-0.1, 8, None], [-3, 9, None]],
+        [[-0.5, 5, None], [-1, 6, None]],
+        [[-0.25, 4, None], [None, 2, None]],
+    ]
+    sglang["meta_info"]["input_top_logprobs"] = tops
+    for read, reply in [(adapters.vllm_top_k, vllm), (adapters.sglang_top_k, sglang)]:
+        top_k = read(reply, [31, 4], [7, 8], k=2)
+        assert top_k.ids.tolist() == [[5, 6], [4, -1]] and top_k.logp.tolist() == [[-0.5, -1], [-0.25, -np.inf]]
+        assert read(reply, [], k=2).shape == (0, 2)
+        with pytest.raises(ValueError, match="does not have the top 5 tokens"):
+            read(reply, [31, 4], k=5)
+        with pytest.raises(ValueError, match="has id 30"):
+            read(reply, [30, 4], k=2)
+    with pytest.raises(ValueError, match="top_logprobs_num"):
+        adapters.sglang_top_k(sglang_reply([7, 31, 4]), [31, 4], k=2)

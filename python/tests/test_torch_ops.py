@@ -102,21 +102,23 @@ def test_one_backward_pass_saves_a_few_numbers_and_allocates_only_the_gradient()
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         found = fot.token_divergences(student, teacher, ids, mask)
     own = [tensor for tensor in saved if tensor.data_ptr() not in (student.data_ptr(), teacher.data_ptr())]
-    assert sum(tensor.numel() for tensor in own) == 11 * ids.numel()
+    # The ids, ten floats a token, and both temperatures with beta.
+    assert sum(tensor.numel() for tensor in own) == 11 * ids.numel() + 3
 
     ran = []
 
     class Record(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **kwargs or {})
-            if result.numel() >= student.numel() and not op.is_view:
+            first = result[0] if isinstance(result, tuple) else result
+            if first.numel() >= student.numel() and not op.is_view:
                 ran.append(op.name())
             return result
 
     total = sum(getattr(found, name).sum() for name in DIFFERENTIABLE)
     with Record():
         torch.autograd.grad(total, student)
-    assert ran == ["frontier_opd::student_gradient"]
+    assert ran == ["frontier_opd::backward"]
 
 
 def test_faults_raise_or_are_skipped(device):
@@ -130,13 +132,27 @@ def test_faults_raise_or_are_skipped(device):
         fot.token_logprobs(student, ids, on_invalid="ignore")
 
 
-def test_the_teacher_may_run_in_inference_mode(device):
+def test_the_teacher_may_run_in_inference_mode_and_reuse_its_buffers(device):
     student, teacher, ids, mask = inputs(device)
     student, teacher = student[..., 3:], teacher[..., 3:]
     with torch.inference_mode():
         others = torch.nn.functional.pad(teacher, (3, 0))[..., 3:], ids.clone(), mask.clone()
     expected = with_gradient(loss, student, teacher, ids, mask)
-    torch.testing.assert_close(with_gradient(loss, student, *others), expected)
+    value = loss(student, *others)
+    with torch.inference_mode():
+        for buffer in others:
+            buffer.zero_()
+    torch.testing.assert_close((value.detach(), *torch.autograd.grad(value, student)), expected)
+
+
+def test_the_gradient_at_a_low_temperature_is_not_rounding_error(device):
+    student, teacher, ids, mask = inputs(device)
+    with torch.no_grad():
+        student[..., 0] = student.amax(-1) - 0.01  # A runner-up, 10 nats behind.
+    arguments = (teacher, ids, mask, 0.001, 0.001)
+    found = with_gradient(lambda s: fot.token_divergences(s, *arguments).reverse_kl.sum(), student)[1]
+    expected = with_gradient(lambda s: plain(s, *arguments)["reverse_kl"].sum(), student)[1]
+    assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
 def test_a_forward_mode_derivative_is_an_error():
@@ -155,24 +171,69 @@ def test_a_second_derivative_is_an_error():
         first.square().sum().backward()
 
 
-@pytest.mark.parametrize("overload", ["default", "skip"])
-def test_opcheck(device, overload):
+class Calls(torch.utils._python_dispatch.TorchDispatchMode):
+    """Records the calls of this package's ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "frontier_opd":
+            self.made.append((op, args))
+        return op(*args, **kwargs or {})
+
+
+def test_opcheck(device):
     student, teacher, ids, mask = inputs(device)
     logp = -torch.rand(2, 3, 5, device=device)
     packed, index = logp.flatten(1), torch.tensor([0, 4, 15], device=device)
-    calls = [
-        ("token_logprobs", student, ids, mask, 0.7),
-        ("token_divergences", student, teacher.bfloat16(), ids, mask, 0.7, 1.0),
-        ("token_divergences", student[0].detach().requires_grad_(), teacher[0], None, None, 1.0, 1.0),
-        ("response_scores", *logp, None, None, None, None),
-        ("response_scores", *packed, None, None, None, None),
-        ("response_scores", *packed, None, index.diff(), None, None),
-        ("response_scores", *packed, None, None, index, None),
-        ("response_scores", *logp, None, None, None, torch.tensor([[2, 0, 3]], device=device)),
-    ]
-    # The overloads differ only in whether they wait, so one call of each op is enough for the second.
-    for name, *arguments in calls if overload == "default" else [calls[0], calls[1], calls[3]]:
-        torch.library.opcheck(getattr(getattr(torch.ops.frontier_opd, name), overload), tuple(arguments))
+    hidden = fot.Hidden(student.detach()[..., :4].bfloat16().requires_grad_(), teacher[0, :4].T / 9)
+    with Calls() as calls:
+        fot.token_logprobs(student, ids, mask, 0.7, on_invalid="skip")
+        fot.token_divergences(student, teacher.bfloat16(), ids, mask, 0.7)
+        fot.distillation_loss(hidden, teacher, mask.long(), beta=0.5)
+        fot.distillation_loss(hidden, fot.TopK(ids[..., None], logp[0, ..., None]), mask)
+        fot.response_scores(*logp)
+        fot.response_scores(*packed)
+        fot.response_scores(*packed, offsets=index, on_invalid="skip")
+        fot.response_scores(*logp, spans=torch.tensor([[2, 0, 3]], device=device))
+    for op, arguments in calls.made:
+        torch.library.opcheck(
+            op, arguments, test_utils=("test_schema", "test_autograd_registration", "test_faketensor")
+        )
+
+
+def test_only_an_op_that_never_waits_may_enter_a_cuda_graph(device):
+    student, teacher, ids, mask = inputs(device)
+    packed, lengths = -torch.rand(2, 15, device=device), torch.tensor([4, 0, 11], dtype=torch.int32, device=device)
+    with Calls() as skipping:
+        with_gradient(loss, student, teacher, ids, mask, "skip")
+        found = fot.response_scores(*packed, lengths=lengths, on_invalid="skip")
+    assert {op._overloadname for op, _ in skipping.made} == {"no_wait"}
+    # The op was given offsets in place of the lengths, which it would have read on the host.
+    assert skipping.made[-1][1][3] is None and skipping.made[-1][1][4].tolist() == [0, 4, 4, 15]
+    torch.testing.assert_close(tuple(found), tuple(fo.response_scores(*packed, lengths=lengths)), equal_nan=True)
+    with Calls() as waiting:
+        with_gradient(loss, student, teacher, ids, mask)
+        fot.token_logprobs(student, ids[..., None], on_invalid="skip")
+    if hasattr(torch.Tag, "cudagraph_unsafe"):
+        assert not any(torch.Tag.cudagraph_unsafe in op.tags for op, _ in skipping.made)
+        assert all(torch.Tag.cudagraph_unsafe in op.tags for op, _ in waiting.made)
+
+
+@pytest.mark.parametrize("on_invalid", ["raise", "skip"])
+def test_a_temperature_schedule_compiles_twice(device, on_invalid):
+    def tempered(student, ids, temperature):
+        return fot.token_logprobs(student, ids, None, temperature, on_invalid=on_invalid).sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(tempered, backend="aot_eager", fullgraph=True)
+    student, _, ids, _ = inputs(device)
+    for step in range(10):
+        with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+            found = with_gradient(compiled, student, ids, 1 / (step + 1))
+        torch.testing.assert_close(found, with_gradient(tempered, student, ids, 1 / (step + 1)))
 
 
 @pytest.mark.parametrize(("backend", "lengths"), [("aot_eager", [5, 7, 9]), ("inductor", [5])])

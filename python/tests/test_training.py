@@ -42,6 +42,26 @@ def test_junk_in_the_padding_reaches_neither_loss_nor_gradient(junk):
     assert loss == 0 and not gradient.any()
 
 
+@pytest.mark.parametrize("count", [int, torch.as_tensor])
+def test_micro_batches_add_up_to_the_batch(count):
+    logp, old, teacher, weights = -torch.rand(4, 3, 9, generator=torch.Generator().manual_seed(0))
+    mask = torch.arange(9) < torch.tensor([[1], [9], [0]])
+    arrays = logp.requires_grad_(), old, teacher, mask
+    whole = opd_loss(*arrays, weights=weights)
+    parts = sum(
+        opd_loss(*(array[row] for array in arrays), total_tokens=count(10), weights=weights[row]) for row in range(3)
+    )
+    torch.testing.assert_close(*[(loss, *torch.autograd.grad(loss, logp)) for loss in (parts, whole)])
+
+
+def test_weights_scale_each_tokens_loss_and_a_mask_of_weights_is_refused():
+    old, teacher = torch.tensor([-1.0, -1.0, -1.0]), torch.tensor([-2.0, -5.0, -9.0])
+    loss = opd_loss(old, old, teacher, torch.tensor([1, 1, 0]), weights=torch.tensor([1, 0.25, math.nan]))
+    assert loss == (1 + 0.25 * 4) / 2
+    with pytest.raises(ValueError, match=r"token 1: mask value 0.25 is neither 0 nor 1; .* weights="):
+        opd_loss(old, old, teacher, torch.tensor([1, 0.25, 0]))
+
+
 def test_only_the_present_student_gets_a_gradient_and_shapes_are_not_broadcast():
     logp, old, teacher = (torch.full((2, 2), value, requires_grad=True) for value in (-1.0, -1.0, -2.0))
     opd_loss(logp.bfloat16(), old, teacher, torch.ones(2, 2)).backward()

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._objects import numbers, optional, required
+
+if TYPE_CHECKING:
+    from ..torch.top_k import Tail, TopK
 
 
 def vllm_logprobs(output: Any, response_ids: Iterable[int], prompt_ids: Iterable[int] | None = None) -> list[float]:
@@ -17,10 +20,7 @@ def vllm_logprobs(output: Any, response_ids: Iterable[int], prompt_ids: Iterable
     """
     _raise_server_error(output, "vLLM")
     counted = optional(optional(output, "usage"), "prompt_tokens")
-    if optional(output, "prompt_logprobs") is None and (choices := optional(output, "choices")) is not None:
-        if len(choices) != 1:
-            raise ValueError(f"vLLM's reply has {len(choices)} choices: pass the one for this response")
-        output = choices[0]
+    output = _only_choice(output)
     for completion in optional(output, "outputs") or [output]:
         if (reason := optional(completion, "finish_reason")) in ("abort", "error"):
             raise ValueError(f"vLLM did not finish the request: its finish_reason is {reason!r}")
@@ -54,6 +54,29 @@ def vllm_logprobs(output: Any, response_ids: Iterable[int], prompt_ids: Iterable
         if scored is None and token > 0:
             logprob(token, wanted, f"token {token}: the prompt")
     return logp
+
+
+def vllm_top_k(
+    output: Any, response_ids: Iterable[int], prompt_ids: Iterable[int] | None = None, *, k: int, tail: Tail = "bucket"
+) -> TopK:
+    """Return the `k` likeliest tokens at each token of a response, as a `TopK` of shape `[tokens, k]`.
+
+    The other arguments and the checks are those of `vllm_logprobs`. Ask with `prompt_logprobs=k`. vLLM then also lists
+    the response's own token, which is left out here unless it is among the k.
+    """
+    tokens = len(vllm_logprobs(output, response_ids, prompt_ids))
+    positions = required(_only_choice(output), "prompt_logprobs", "vLLM's output")
+    rows = []
+    for position in range(len(positions) - tokens, len(positions)):
+        likeliest = [
+            (required(entry, "logprob", f"vLLM's entry for id {token}"), int(token))
+            for token, entry in positions[position].items()
+            if (optional(entry, "rank") or 0) <= k
+        ]
+        rows.append(sorted(likeliest, reverse=True)[:k])
+    if k < 1 or (rows and max(map(len, rows)) < k):
+        raise ValueError(f"vLLM's output does not have the top {k} tokens: ask with prompt_logprobs=k, of 1 or more")
+    return _top_k(rows, k, tail)
 
 
 def sglang_logprobs(
@@ -90,6 +113,54 @@ def sglang_logprobs(
             if found not in (prompt[token], 0):
                 raise _other_token(f"token {token}: the prompt", prompt[token], found, "SGLang")
     return [math.nan if value is None else float(value) for value in values[start:]]
+
+
+def sglang_top_k(
+    reply: Mapping[str, Any],
+    response_ids: Iterable[int],
+    prompt_ids: Iterable[int] | None = None,
+    *,
+    k: int,
+    tail: Tail = "bucket",
+) -> TopK:
+    """Return the `k` likeliest tokens at each token of a response, as a `TopK` of shape `[tokens, k]`.
+
+    The other arguments and the checks are those of `sglang_logprobs`. Ask with `top_logprobs_num=k` too.
+    """
+    tokens = len(sglang_logprobs(reply, response_ids, prompt_ids))
+    meta = required(reply, "meta_info", "SGLang's reply")
+    positions, scored = optional(meta, "input_top_logprobs") or [], len(optional(meta, "input_token_logprobs"))
+    if positions and len(positions) != scored:
+        raise ValueError(f"SGLang scored {scored} positions, but has input_top_logprobs for {len(positions)}")
+    rows = [
+        # JSON has no minus infinity, so it can come as null.
+        sorted(((logp, token) for logp, token, *_ in triples or [] if logp is not None), reverse=True)[:k]
+        for triples in positions[len(positions) - tokens :]
+    ]
+    if k < 1 or (tokens and max(map(len, rows), default=0) < k):
+        raise ValueError(f"SGLang's reply does not have the top {k} tokens: ask with top_logprobs_num=k, of 1 or more")
+    return _top_k(rows, k, tail)
+
+
+def _top_k(rows: list[list[tuple[float, int]]], k: int, tail: Tail) -> TopK:
+    """Each token's pairs of a log-prob and an id, with short rows filled up."""
+    import torch
+
+    from ..torch import TopK
+
+    filled = [row + [(-math.inf, -1)] * (k - len(row)) for row in rows]
+    ids = torch.tensor([[token for _, token in row] for row in filled], dtype=torch.int64)
+    logp = torch.tensor([[logp for logp, _ in row] for row in filled], dtype=torch.float32)
+    return TopK(ids.view(-1, k), logp.view(-1, k), tail)
+
+
+def _only_choice(output: Any) -> Any:
+    """The part of vLLM's output that has the prompt's log-probs."""
+    if optional(output, "prompt_logprobs") is not None or (choices := optional(output, "choices")) is None:
+        return output
+    if len(choices) != 1:
+        raise ValueError(f"vLLM's reply has {len(choices)} choices: pass the one for this response")
+    return choices[0]
 
 
 def _raise_server_error(reply: Any, server: str) -> None:

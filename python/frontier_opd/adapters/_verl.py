@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._logprobs import LogProbs
 from ._objects import required
 
+if TYPE_CHECKING:
+    from ..torch.top_k import Tail, TopK
+
 _TEACHER = ("teacher_logprobs", "teacher_ids")
+_SOUGHT_TOKENS = 32
+"""So many of a response's first active tokens are looked for along the teacher's row."""
+_LIES_ELSEWHERE = (
+    "the response lies elsewhere in the teacher's row, as it does after padding on the right. Pass the jagged "
+    "batch, or one with prompts padded on the left and teacher position i about token i + 1"
+)
 
 
 def from_verl(data: Any, *, student: str = "old_log_probs") -> LogProbs:
@@ -18,18 +27,7 @@ def from_verl(data: Any, *, student: str = "old_log_probs") -> LogProbs:
     value is the one whose `teacher_ids` entry is the sampled token. An active token that has none is an error.
     """
     batch = getattr(data, "batch", data)
-    tensors = {key: required(batch, key, "the batch") for key in (student, "response_mask", "responses", *_TEACHER)}
-    if any(tensor.is_nested for tensor in tensors.values()):
-        logp, mask, tokens, teacher, teacher_ids = _pad(tensors, batch.get("attention_mask", None))
-    else:
-        logp, mask, tokens, teacher, teacher_ids = tensors.values()
-        # The teacher's tensors cover the prompt too, and position i scores token i + 1.
-        window = slice(-tokens.shape[1] - 1, -1)
-        teacher, teacher_ids = teacher[:, window], teacher_ids[:, window]
-    if teacher.ndim != 3 or teacher.shape != teacher_ids.shape or not teacher.shape[:2] == tokens.shape == mask.shape:
-        shapes = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in tensors.items())
-        raise ValueError(f"the teacher's tensors must be [batch, prompt + response, k], but the batch has {shapes}")
-
+    logp, mask, tokens, teacher, teacher_ids = _read_responses(batch, student)
     active, is_top_k = mask != 0, teacher.shape[-1] > 1
     found, column = (teacher_ids == tokens.unsqueeze(-1)).max(dim=-1)
     missing = active & ~found
@@ -38,7 +36,9 @@ def from_verl(data: Any, *, student: str = "old_log_probs") -> LogProbs:
             missing &= ~_is_sglangs_last_id(tokens, teacher[..., 0], teacher_ids[..., 0], active, found)
         if missing.any():
             row, token = divmod(int(missing.flatten().byte().argmax()), missing.shape[1])
-            cause = _why_missing(tokens[row], active[row], found[row], tensors["teacher_ids"].unbind()[row])
+            cause = _why_missing(
+                tokens[row], active[row], found[row], required(batch, "teacher_ids", "the batch").unbind()[row]
+            )
             raise ValueError(
                 f"response {row}, token {token}: the teacher has no log-prob for the sampled id "
                 f"{int(tokens[row, token])}; {cause}"
@@ -47,6 +47,43 @@ def from_verl(data: Any, *, student: str = "old_log_probs") -> LogProbs:
         _compare_prompts(batch)
     sampled = teacher.gather(-1, column.unsqueeze(-1)) if is_top_k else teacher
     return LogProbs(logp, sampled.squeeze(-1), mask)
+
+
+def verl_top_k(data: Any, *, tail: Tail = "bucket") -> tuple[TopK, Any]:
+    """Read the teacher's likeliest tokens from a verl batch of a top-k loss mode, padded or jagged.
+
+    Returns a `TopK` of shape `[batch, response, k]` and the response mask, both padded on the right. A sampled token
+    need not be among the k. But a batch whose tokens fit far better elsewhere in the teacher's rows is an error.
+    """
+    from ..torch import TopK
+
+    batch = getattr(data, "batch", data)
+    mask, tokens, teacher, teacher_ids = _read_responses(batch)
+    active, found = mask != 0, (teacher_ids == tokens.unsqueeze(-1)).any(dim=-1)
+    if (found & active).sum() < active.sum() / 2:
+        teacher_rows = required(batch, "teacher_ids", "the batch").unbind()
+        searches = [_search(*row) for row in zip(tokens, active, found, teacher_rows, strict=True) if row[1].any()]
+        sought, here, at_best = map(sum, zip(*searches, strict=True))
+        # A few tokens can fit elsewhere by chance.
+        if sought >= _SOUGHT_TOKENS and at_best - here > sought / 2:
+            raise ValueError(f"most sampled tokens are not among the teacher's k: {_LIES_ELSEWHERE}")
+    return TopK(teacher_ids, teacher, tail), mask
+
+
+def _read_responses(batch: Any, *keys: str) -> list[Any]:
+    """The tensors under `keys`, the mask, the tokens, and the teacher's log-probs and ids, all cut to the responses."""
+    tensors = {key: required(batch, key, "the batch") for key in (*keys, "response_mask", "responses", *_TEACHER)}
+    if any(tensor.is_nested for tensor in tensors.values()):
+        *others, mask, tokens, teacher, teacher_ids = _pad(tensors, batch.get("attention_mask", None))
+    else:
+        *others, mask, tokens, teacher, teacher_ids = tensors.values()
+        # The teacher's tensors cover the prompt too, and position i scores token i + 1.
+        window = slice(-tokens.shape[1] - 1, -1)
+        teacher, teacher_ids = teacher[:, window], teacher_ids[:, window]
+    if teacher.ndim != 3 or teacher.shape != teacher_ids.shape or not teacher.shape[:2] == tokens.shape == mask.shape:
+        shapes = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in tensors.items())
+        raise ValueError(f"the teacher's tensors must be [batch, prompt + response, k], but the batch has {shapes}")
+    return [*others, mask, tokens, teacher, teacher_ids]
 
 
 def _is_sglangs_last_id(tokens: Any, teacher: Any, teacher_ids: Any, active: Any, found: Any) -> Any:
@@ -58,19 +95,23 @@ def _is_sglangs_last_id(tokens: Any, teacher: Any, teacher_ids: Any, active: Any
     return highest & (teacher_ids == 0) & ((teacher != 0) | (active & found).any(dim=1, keepdim=True))
 
 
-def _why_missing(tokens: Any, active: Any, found: Any, teacher_row: Any) -> str:
-    """Looks for the response's first active tokens along the teacher's whole row."""
-    places = active.nonzero().flatten()[:32].tolist()
+def _search(tokens: Any, active: Any, found: Any, teacher_row: Any) -> tuple[int, int, int]:
+    """Looks for the response's first active tokens along the teacher's whole row.
+
+    Returns how many were sought, how many the teacher lists where they belong, and how many at the best shift.
+    """
+    places = active.nonzero().flatten()[:_SOUGHT_TOKENS].tolist()
     starts = len(teacher_row) - places[-1]
     hits: Any = sum((teacher_row[place : place + starts] == tokens[place]).any(dim=-1).long() for place in places)
-    most, here = int(hits.max()), int(found[places].sum())
-    if most == len(places) > here or most - here > len(places) / 2:
-        return (
-            "the response lies elsewhere in the teacher's row, as it does after padding on the right. Pass the jagged "
-            "batch, or one with prompts padded on the left and teacher position i about token i + 1"
-        )
+    return len(places), int(found[places].sum()), int(hits.max())
+
+
+def _why_missing(tokens: Any, active: Any, found: Any, teacher_row: Any) -> str:
+    sought, here, at_best = _search(tokens, active, found, teacher_row)
+    if at_best == sought > here or at_best - here > sought / 2:
+        return _LIES_ELSEWHERE
     if teacher_row.shape[-1] > 1:
-        return "a top-k teacher keeps only its own likeliest tokens, so use a loss mode that scores the sampled one"
+        return "a top-k teacher keeps only its likeliest tokens: use verl_top_k, or a mode that scores the sampled one"
     return "the teacher scored other tokens, or kept only its likeliest one"
 
 
