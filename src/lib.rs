@@ -101,7 +101,7 @@ pub mod io {
     pub use crate::dataset::table::Table;
     pub use crate::dataset::{ReadOptions, holds_trials, read_both, read_rollouts, read_trials, scan_rollouts};
     pub use crate::formats::{
-        Array, AsInput, Cancel, Input, MAX_HEADER_BYTES, MAX_NESTING, MAX_RECORD_BYTES, Progress, Warn,
+        Array, AsInput, Cancel, Input, MAX_HEADER_BYTES, MAX_NESTING, MAX_RECORD_BYTES, Progress, Warn, is_panic_caught,
     };
     pub use crate::records::{Fields, FromValue, Labels, Name, Needs, Value};
 }

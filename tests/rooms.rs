@@ -72,3 +72,32 @@ fn every_form_of_import_is_seen() {
     let code = "use crate::a::{b, c};\nuse crate::{\n    D, e::{f, g},\n};\nfn h() { crate::i(j, k) }";
     assert_eq!(imported(code), ["a", "D", "e", "i"]);
 }
+
+/// The modules of src/formats, in groups. Each imports only from the groups before its own.
+const FORMATS: [&[&str]; 7] = [
+    &["block", "panics", "pickle", "watch"],
+    &["storage"],
+    &["json"],
+    &["table"],
+    &["arrays", "arrow", "parquet"],
+    &["output", "source"],
+    &["input"],
+];
+
+#[test]
+fn imports_go_one_way_within_formats() {
+    let formats = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/formats");
+    let group = |module: &str| FORMATS.iter().position(|group| group.contains(&module));
+    for file in sources(&formats).into_iter().filter(|file| *file != formats.join("mod.rs")) {
+        let path = file.strip_prefix(&formats).unwrap().with_extension("");
+        let module = path.iter().next().unwrap().to_str().unwrap();
+        // In these files, `super` is formats itself.
+        let is_outermost = path.iter().count() == 1 || path.ends_with("mod");
+        let code = code(&file).replace("crate::formats::", "formats::").replace("crate::", "");
+        let code = if is_outermost { code.replace("super::", "formats::") } else { code };
+        for name in imported(&code.replace("formats::", "crate::")) {
+            let is_earlier = group(name).is_some_and(|theirs| theirs < group(module).unwrap());
+            assert!(name == module || is_earlier, "{} imports {name}", file.display());
+        }
+    }
+}

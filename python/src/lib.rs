@@ -63,6 +63,8 @@ mod _native {
     #[pymodule_init]
     fn load_numpy(module: &pyo3::Bound<pyo3::types::PyModule>) -> pyo3::PyResult<()> {
         use numpy::PyArrayMethods;
+        // This module has its own copy of Rust's runtime, so other extensions keep their hooks.
+        frontier_opd::cli::hide_caught_panics();
         module.py().import("numpy")?;
         numpy::PyArray1::<u8>::zeros(module.py(), 0, false).try_readonly()?;
         Ok(())

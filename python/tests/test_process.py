@@ -101,3 +101,31 @@ def test_ctrl_c_at_any_moment_of_a_call_is_a_keyboard_interrupt():
     print(seen)
     """
     assert run(code) == "{'KeyboardInterrupt'}"
+
+
+@linux_only
+def test_reads_of_silent_pipes_do_not_hold_the_scoring_threads():
+    code = """
+    import json, signal, tempfile, threading
+    os.environ["RAYON_NUM_THREADS"] = "2"
+    line = json.dumps({"student_logp": [-1.5] * 200, "teacher_logp": [-2.5] * 200}) + "\\n"
+    def write_and_fall_silent(path):
+        held.append(open(path, "w"))
+        held[-1].write(line * 1000)
+        held[-1].flush()
+        os.kill(os.getpid(), signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    held = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in "abc":
+            os.mkfifo(path := os.path.join(folder, name))
+            try:
+                threading.Thread(target=write_and_fall_silent, args=[path]).start()
+                fo.read_rollouts(path, needs="scores")
+            except KeyboardInterrupt:
+                pass
+    signal.alarm(60)
+    print(len(held), fo.response_scores(student, teacher).disagreement.mean(), flush=True)
+    os._exit(0)
+    """
+    assert run(code) == "3 2.0"

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import json
 import struct
 
 import pytest
@@ -110,6 +111,54 @@ def test_fields_of_every_type_are_kept(tmp_path):
     pq.write_table(pa.table({name: array for name, (array, _) in kept.items()}), tmp_path / "r")
     records = fo.read_rollouts(tmp_path / "r", needs="scores", keep_records=True).records
     assert records == [{name: value for name, (_, value) in kept.items()}]
+
+
+def runs(values):
+    return pytest.importorskip("pyarrow.compute").run_end_encode(pa.array(values))
+
+
+def test_ids_and_lists_are_read_through_runs_dictionaries_and_unions(tmp_path):
+    numbers_and_texts = [pa.array([7, 8]), pa.array(["x", "y"])]
+    columns = {
+        "task": runs(["a", "a", "b", "b"]),
+        "trajectory": pa.UnionArray.from_dense(
+            pa.array([0, 1, 0, 1], pa.int8()), pa.array([0, 0, 1, 1], pa.int32()), numbers_and_texts
+        ),
+        "turn": runs([0, 0, 0, 5]),
+        "student_logp": pa.ListArray.from_arrays([0, 1, 2, 3, 5], runs([-1.0, -1.0, -2.0, -2.0, -2.0])),
+        "teacher_logp": pa.DictionaryArray.from_arrays([0, 0, 0, 1], pa.array([[-3.0], [-3.0, -5.0]])),
+    }
+    table = pa.table(columns).slice(1)
+    write_ipc(pa.ipc.new_stream, table, tmp_path / "r")
+    for given in (table, tmp_path / "r"):
+        read = fo.read_rollouts(given, needs="scores", keep_records=True)
+        assert (read.task, read.trajectory, list(read.turn)) == (["a", "b", "b"], ["x", 8, "y"], [0, 0, 5])
+        assert (read.scores.disagreement.tolist(), read.records) == ([2.0, 1.0, 2.0], table.to_pylist())
+
+
+@pytest.mark.parametrize(
+    ("student", "mask", "outcome"),
+    [
+        ([[-1.0], [None], [-2.0]], [[True], [False], [True]], 1.5),
+        ([[-1.0, -7.0, -2.0]], [["1", "0", "1.0"]], 1.5),
+        (["-1", "pad", "-2e0"], [1, 0, 1], 1.5),
+        ([decimal.Decimal("-1.0"), None, decimal.Decimal("-2.0")], [1, 0, 1], 1.5),
+        (["-1", "pad", "-2"], [1, 1, 1], 'token 1: student_logp holds "pad"'),
+        ([True, True, True], [1, 1, 1], "token 0: student_logp holds true"),
+        ([-1.0, -1.0, -1.0], [1, None, 1], "token 1: mask value null"),
+        ([[-1.0, -1.0], [-1.0]], [1, 1, 1], "holds several lists"),
+        (-1.5, [1, 1, 1], "must be a list with an entry a token, not -1.5"),
+    ],
+)
+def test_unusual_lists_mean_what_they_do_in_json(student, mask, outcome, tmp_path):
+    row = {"student_logp": student, "teacher_logp": [-3.0, -3.0, -3.0], "mask": mask}
+    (tmp_path / "r").write_text(json.dumps(row, default=float))
+    for given in (pa.Table.from_pylist([row]), tmp_path / "r"):
+        if isinstance(outcome, str):
+            with pytest.raises(ValueError, match=outcome):
+                fo.read_rollouts(given, needs="scores")
+        else:
+            assert fo.read_rollouts(given, needs="scores").scores.disagreement.tolist() == [outcome]
 
 
 def test_pyarrow_reads_the_pool(tmp_path):

@@ -54,3 +54,28 @@ pub(crate) fn share<J>(
         run();
     });
 }
+
+/// Like [`share`], but for jobs that may wait for input. The threads are this call's own, so a pipe that goes silent
+/// holds up no other work. Their number doubles with each job that the caller takes, so a small input starts few.
+#[cfg(feature = "files")]
+pub(crate) fn share_apart<J>(
+    threads: usize,
+    jobs: impl Iterator<Item = J> + Send,
+    work: impl Fn(&mut dyn Iterator<Item = J>) + Sync,
+) {
+    let jobs = Mutex::new(jobs.fuse());
+    let next_job = || jobs.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let help = || work(&mut std::iter::from_fn(next_job));
+    std::thread::scope(|scope| {
+        let mut started = 1;
+        work(&mut std::iter::from_fn(next_job).inspect(|_| {
+            let wanted = threads.min(2 * started);
+            for number in started..wanted {
+                let helper = std::thread::Builder::new().name(format!("frontier-opd-read-{number}"));
+                // If the system refuses a thread, the others do its share.
+                let _ = helper.spawn_scoped(scope, help);
+            }
+            started = wanted;
+        }));
+    });
+}

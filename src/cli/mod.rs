@@ -74,6 +74,16 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     }
 }
 
+/// Keeps the panics that the readers turn into errors from being printed. A program calls this once, as it starts.
+pub fn hide_caught_panics() {
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !crate::io::is_panic_caught() {
+            print(panic);
+        }
+    }));
+}
+
 fn is_closed_pipe(error: &Error) -> bool {
     matches!(error, Error::Io { source, .. } if source.kind() == ErrorKind::BrokenPipe)
 }

@@ -6,7 +6,7 @@ use crate::base::place::At;
 use crate::base::text::excerpt;
 use crate::check::{Evidence, Response, TrialRecord, Values};
 use crate::ops::score::{changed, reference};
-use crate::records::{Judged, Labels, Name, Packed, Reader, Role};
+use crate::records::{Judged, Labels, Name, Needs, Packed, Reader, Role};
 use crate::{Cause, Error, Fault, Gaps, HostBatch, OnInvalid, Options, Place, Result, Setting, Status};
 use crate::{response_scores, token_gaps};
 
@@ -16,6 +16,8 @@ pub(super) struct Chunk {
     pub responses: Vec<Response>,
     pub trials: Vec<TrialRecord>,
     pub faults: Vec<Fault>,
+    /// The first id that could not be read and was left out, which is no fault where only scores are needed.
+    pub unread_id: Option<Box<Fault>>,
 }
 
 impl Chunk {
@@ -31,7 +33,11 @@ impl Chunk {
         let mut response = unscored(reader, scan, packed)?;
         let fault;
         (response.labels, fault) = reader.labels();
-        self.faults.extend(fault.map(|fault| *fault));
+        if scan.demands.needs == Needs::Scores {
+            self.unread_id = self.unread_id.take().or(fault);
+        } else {
+            self.faults.extend(fault.map(|fault| *fault));
+        }
         self.responses.push(response);
         Ok(())
     }
@@ -96,7 +102,7 @@ fn unscored(reader: Reader, scan: &Scan, packed: &mut Packed) -> Judged<Response
 
 /// The record's place, named by those of its ids that it has.
 fn by_ids(reader: Reader) -> Option<Place> {
-    let Labels { task, trajectory, turn, .. } = reader.given_ids();
+    let (Labels { task, trajectory, turn, .. }, _) = reader.given_ids();
     let ids = [("task", task), ("trajectory", trajectory), ("turn", turn.map(Name::Integer))];
     let named = ids.into_iter().filter_map(|(field, id)| Some(format!("{field} {}", excerpt(&id?.id().to_string()))));
     let ids = named.reduce(|ids, id| format!("{ids}, {id}"))?.into();

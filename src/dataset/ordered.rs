@@ -39,7 +39,7 @@ pub(crate) fn in_order<J, S: Default, T: Send>(
         moved.notify_all();
     };
     let mut jobs = jobs.enumerate();
-    threads::share(threads, std::iter::from_fn(|| running().then(|| jobs.next())?), |jobs| {
+    threads::share_apart(threads, std::iter::from_fn(|| running().then(|| jobs.next())?), |jobs| {
         let mut scratch = S::default();
         let all = || jobs.for_each(|(number, job)| deliver(number, job.and_then(|job| work(&mut scratch, job))));
         // Or the other threads would wait for this one's result for ever.

@@ -102,13 +102,23 @@ impl<'a> Scan<'a> {
         // A block should fit a core's cache, or be worth a GPU's while.
         let block_tokens = if matches!(self.options.scoring.device, Device::Cuda(_)) { 1 << 22 } else { 1 << 16 };
 
+        // A block of a distributed dataset keeps its own columns, so it loses no id.
+        let mut should_warn = !self.place_by_ids;
+        let take = |mut chunk: Chunk| {
+            verify()?;
+            if let Some(fault) = chunk.unread_id.take().filter(|_| should_warn) {
+                watch.warn(fault.advise("The scores go without every id that cannot be read", []));
+                should_warn = false;
+            }
+            sink(chunk)
+        };
         let read = source.blocks(meta, rules, block_tokens).and_then(|mut blocks| {
             let next = move || if watch.is_cancelled() { Some(Err(Error::Cancelled)) } else { blocks.next() };
             in_order(
                 threads::count(self.options.scoring.threads, useful),
                 std::iter::from_fn(next),
                 |packed, block| self.chunk(block, rules, packed),
-                |chunk| verify().and_then(|()| sink(chunk)),
+                take,
             )
         });
         // A change explains any other error.

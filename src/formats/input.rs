@@ -7,8 +7,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use arrow_array::RecordBatchReader;
 use bytes::Bytes;
 
+use super::arrays::{Array, Arrays};
 use super::arrow::Batches;
-use super::{Array, Arrays, Content, Source, Watch, display_name};
+use super::json::Splitter;
+use super::source::{Content, Source};
+use super::storage::display_name;
+use super::watch::Watch;
 use crate::base::text::printable;
 use crate::{Error, Result};
 
@@ -70,15 +74,13 @@ impl Input {
 
     pub(crate) fn open(&self, watch: &Watch) -> Result<Source> {
         let source = |content, bytes| Source { name: self.name.clone(), content, bytes, stamp: None };
-        let json = |lines: &Bytes| {
-            let stream = Box::new(Cursor::new(lines.clone()));
-            source(Content::Json { stream, in_memory: true }, Some(lines.len() as u64))
-        };
+        let text =
+            |lines: &Bytes| Box::new(Splitter::new(self.name.clone(), Box::new(Cursor::new(lines.clone())), true));
         Ok(match &self.data {
             Data::File(path) => Source::open(path, watch)?,
-            Data::Json(lines) => json(lines),
+            Data::Json(lines) => source(Content::Json(text(lines)), Some(lines.len() as u64)),
             Data::Arrays { arrays, other_fields } => {
-                let other_fields = other_fields.as_ref().map(|lines| Box::new(json(lines)));
+                let other_fields = other_fields.as_ref().map(text);
                 let bytes = arrays.iter().map(Array::bytes).sum();
                 source(Content::Arrays(Arrays::InMemory(arrays.clone(), other_fields)), Some(bytes))
             }

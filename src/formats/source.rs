@@ -6,20 +6,19 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::arrays::Arrays;
 use super::arrow::{self, Batches};
-use super::storage::{Storage, read_error};
-use super::{Arrays, Watch};
-use crate::base::text::printable;
+use super::block::Blocks;
+use super::json::{self, Splitter};
+use super::parquet;
+use super::pickle::pickle_advice;
+use super::storage::{Storage, Stream, display_name, read_error};
+use super::watch::{Watch, Watched};
+use crate::records::Rules;
 use crate::{Cause, Error, Place, Result};
 
-pub(crate) type Stream = Box<dyn Read + Send>;
-
 pub(crate) enum Content {
-    /// UTF-8, with no byte-order mark. In memory, records have rows and not lines.
-    Json {
-        stream: Stream,
-        in_memory: bool,
-    },
+    Json(Box<Splitter>),
     Arrays(Arrays),
     Parquet(Storage),
     Arrow(Batches),
@@ -61,25 +60,6 @@ impl Stamp {
     }
 }
 
-/// A stream that reports its progress, and that ends in an error once the read is cancelled.
-struct Watched(Stream, Watch);
-
-impl Read for Watched {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Self(stream, watch) = self;
-        if watch.is_cancelled() {
-            return Err(io::Error::other("cancelled"));
-        }
-        let read = stream.read(buffer)?;
-        watch.progress.iter().for_each(|progress| progress(read as u64));
-        Ok(read)
-    }
-}
-
-pub(crate) fn display_name(path: &Path) -> Arc<str> {
-    if path == Path::new("-") { "standard input".into() } else { printable(&path.to_string_lossy()).into() }
-}
-
 impl Source {
     /// `-` is standard input.
     pub(super) fn open(path: &Path, watch: &Watch) -> Result<Self> {
@@ -91,7 +71,7 @@ impl Source {
             #[cfg(not(unix))]
             let file = None;
             let stamp = file.and_then(|file| Stamp::of(&name, &Arc::new(file)));
-            let content = sniff(&name, Box::new(Watched(Box::new(io::stdin()), watch.clone())), &mut None)?;
+            let content = sniff(&name, Box::new(Watched(io::stdin(), watch.clone())), &mut None, watch)?;
             return Ok(Self { name, content, bytes: None, stamp });
         }
         let file = Arc::new(File::open(path).map_err(|source| Error::Io { path: name.to_string(), source })?);
@@ -102,14 +82,39 @@ impl Source {
             progress: watch.progress.clone(),
         };
         let mut plain = stamp.as_ref().map(whole);
-        let content = sniff(&name, Box::new(Watched(Box::new(file), watch.clone())), &mut plain);
+        let content = sniff(&name, Box::new(Watched(file, watch.clone())), &mut plain, watch);
         stamp.iter().try_for_each(Stamp::verify)?;
         Ok(Self { name, content: content?, bytes: plain.map(|storage| storage.len()), stamp })
+    }
+
+    /// Whether this is a safetensors or npz file, which a meta file may describe.
+    pub fn is_array_file(&self) -> bool {
+        matches!(self.content, Content::Arrays(Arrays::Safetensors(_) | Arrays::Npz(_)))
+    }
+
+    /// The records, in blocks of about `block_tokens` where the format can tell. `meta` is for arrays alone.
+    pub fn blocks<'a>(self, meta: Option<Source>, rules: &'a Rules, block_tokens: usize) -> Result<Blocks<'a>> {
+        let name = self.name;
+        match self.content {
+            Content::Json(text) => Ok(json::blocks(*text, rules)),
+            Content::Arrays(arrays) => {
+                arrays.blocks(&name, meta.map(Self::into_meta).transpose()?, rules, block_tokens)
+            }
+            Content::Parquet(storage) => parquet::blocks(name, storage, rules, block_tokens),
+            Content::Arrow(batches) => Ok(arrow::blocks(name, batches, rules, block_tokens)),
+        }
+    }
+
+    fn into_meta(self) -> Result<Box<Splitter>> {
+        match self.content {
+            Content::Json(text) => Ok(text),
+            _ => Err(Place::whole(&self.name).error("a meta file must be JSON Lines")),
+        }
     }
 }
 
 /// `plain` holds the same bytes as `stream` if that is a regular file. It is emptied if they are compressed.
-fn sniff(name: &str, mut stream: Stream, plain: &mut Option<Storage>) -> Result<Content> {
+fn sniff(name: &str, mut stream: Stream, plain: &mut Option<Storage>, watch: &Watch) -> Result<Content> {
     const WRAPPINGS: usize = 3;
     /// The largest window that zstd's `--long` writes. The library's default refuses those above 27.
     const ZSTD_WINDOW_LOG: u32 = if usize::BITS == 64 { 31 } else { 30 };
@@ -137,7 +142,7 @@ fn sniff(name: &str, mut stream: Stream, plain: &mut Option<Storage>) -> Result<
             [b'P', b'A', b'R', b'1' | b'E', ..] => Content::Parquet(whole(stream)?),
             [b'A', b'R', b'R', b'O', b'W', b'1', ..] => Content::Arrow(arrow::file(name, &whole(stream)?)?),
             // A marker, and then a length that is not negative.
-            [0xff, 0xff, 0xff, 0xff, _, _, _, 0..=0x7f, ..] => Content::Arrow(arrow::stream(name, stream)?),
+            [0xff, 0xff, 0xff, 0xff, _, _, _, 0..=0x7f, ..] => Content::Arrow(arrow::stream(name, stream, watch)?),
             [0x80, 2..=5, ..] => return refuse(&pickle_advice(name)),
             [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => return refuse(NPY_ADVICE),
             [b'B', b'Z', b'h', ..] | [0xfd, b'7', b'z', b'X', b'Z', ..] => {
@@ -151,7 +156,7 @@ fn sniff(name: &str, mut stream: Stream, plain: &mut Option<Storage>) -> Result<
             _ => {
                 let text =
                     encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(stream);
-                Content::Json { stream: Box::new(text), in_memory: false }
+                Content::Json(Box::new(Splitter::new(name.into(), Box::new(text), false)))
             }
         });
     }
@@ -160,30 +165,3 @@ fn sniff(name: &str, mut stream: Stream, plain: &mut Option<Storage>) -> Result<
 
 const NPY_ADVICE: &str = "a .npy file holds one array, and two are needed. Save them together:\n\n    \
     numpy.savez(\"rollouts.npz\", student_logp=student, teacher_logp=teacher, mask=mask)";
-
-pub(super) fn pickle_advice(name: &str) -> String {
-    let load = match name.ends_with(".pkl") || name.ends_with(".pickle") {
-        true => format!("import json, pickle\n    data = pickle.load(open({name:?}, \"rb\"))"),
-        false => {
-            format!("import json, torch\n    data = torch.load({name:?}, map_location=\"cpu\", weights_only=True)")
-        }
-    };
-    format!(
-        "this is a pickle. Loading one can run any code, so it is never loaded here. \
-        If you trust it, convert it in Python:\n\n    {load}{RECORDS_TO_JSONL}"
-    )
-}
-
-/// Writes `data`: a dump of slime, a list of records, a DataFrame, or a dict of columns whose other entries hold for
-/// every row.
-const RECORDS_TO_JSONL: &str = r#"
-    if isinstance(data, dict) and "rollout_id" in data and data.keys() & {"samples", "rollout_data"}:
-        from frontier_opd.adapters import from_slime
-        data = from_slime(data).columns()
-    data = data.to_dict("records") if hasattr(data, "columns") else data
-    if isinstance(data, dict):
-        columns = {k: v for k, v in data.items() if isinstance(v, (list, tuple)) or getattr(v, "ndim", 0)}
-        data = [data | dict(zip(columns, row)) for row in zip(*columns.values(), strict=True)]
-
-    lines = [json.dumps(row, default=lambda value: value.tolist()) + "\n" for row in data]
-    open("converted.jsonl", "x").writelines(lines)"#;

@@ -3,12 +3,17 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Progress, display_name};
+use super::watch::Progress;
+use crate::base::text::{excerpt_of, printable};
 use crate::{Error, Place, Result};
+
+/// Bytes that can be read only in order.
+pub(crate) type Stream = Box<dyn Read + Send>;
 
 /// A file is read, and not mapped: a map ends the whole process if another program shortens the file.
 #[derive(Clone)]
@@ -109,6 +114,11 @@ impl Seek for StorageReader {
     }
 }
 
+/// What messages call the file at `path`.
+pub(crate) fn display_name(path: &Path) -> Arc<str> {
+    if path == Path::new("-") { "standard input".into() } else { printable(&path.to_string_lossy()).into() }
+}
+
 /// The system's errors stay what they are. A decoder's are about the data.
 pub(crate) fn read_error(name: &str, source: io::Error) -> Error {
     match source.raw_os_error() {
@@ -119,7 +129,7 @@ pub(crate) fn read_error(name: &str, source: io::Error) -> Error {
 
 /// For an error that a format's library gives.
 pub(crate) fn damaged(name: &str, error: impl std::fmt::Display) -> Error {
-    let error = crate::base::text::excerpt_of(&error.to_string(), 400);
+    let error = excerpt_of(&error.to_string(), 400);
     Place::whole(name).error(format!("the file is cut short or damaged ({error})"))
 }
 

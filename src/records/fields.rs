@@ -1,7 +1,7 @@
 //! The fields that records hold, and the names that a trainer gives them.
 
 use super::FieldName;
-use crate::{Error, Result};
+use crate::{Error, Result, Setting};
 
 macro_rules! fields {
     ($($variant:ident $name:literal [$($hint:literal),*],)*) => {
@@ -40,6 +40,8 @@ fields! {
     StudentTokenIds "student_token_ids" [],
     TeacherTokenIds "teacher_token_ids" [],
     TokenTexts "token_texts" [],
+    Action "action" [],
+    Success "success" ["won"],
     Lengths "lengths" ["len"],
     Offsets "offsets" ["offset", "cuseq"],
     ReplaySucceeded "replay_succeeded" ["replay"],
@@ -66,6 +68,33 @@ impl Field {
     /// The fields that only trials have.
     pub const OF_TRIALS: [Self; 5] =
         [Self::ReplaySucceeded, Self::NonterminalHandoff, Self::ContinuationComplete, Self::Bridge, Self::Continuation];
+
+    /// Whether the field is a list of numbers or texts, and so may be gathered from a list of objects.
+    fn is_plain_list(self) -> bool {
+        Self::PER_TOKEN.contains(&self) || self == Self::Actions
+    }
+
+    /// The setting that reads this field under `name`, for advice.
+    pub(super) fn read_from(self, name: &str) -> Setting {
+        Setting::Field { field: self.name(), name: name.into() }
+    }
+}
+
+/// The step of a name that stands for each item of a list, with the dots around it.
+const EACH: &str = ".*.";
+
+/// Splits `content.*.logprob` into the list's name, and the name within each of its items. Most names have no such part.
+pub(crate) fn split_at_each(name: &str) -> (&str, Option<&str>) {
+    name.split_once(EACH).map_or((name, None), |(list, within_items)| (list, Some(within_items)))
+}
+
+/// The name with its last list index made `*`, if it has one before its last step.
+fn for_each_item(name: &str) -> Option<String> {
+    let mut steps: Vec<&str> = name.split('.').collect();
+    let is_index = |step: &&str| step.parse::<usize>().is_ok();
+    let index = steps[..steps.len() - 1].iter().rposition(is_index).filter(|&index| index > 0)?;
+    steps[index] = "*";
+    Some(steps.join("."))
 }
 
 /// The name under which each field is read. By default, its own.
@@ -84,13 +113,21 @@ pub struct Fields {
 
 impl Fields {
     /// Reads `field` from `source`, with dots for nested fields and list indices, as in `output.1.logprobs`.
-    /// An empty `source` says that there is none.
+    /// A `*` makes a list from each item of another, as in `content.*.logprob`. An empty `source` says that there is none.
     pub fn rename(&mut self, field: &str, source: &str) -> Result<()> {
         let Some(&known) = Field::ALL.iter().find(|known| known.name() == field) else {
             let names: Vec<_> = Field::ALL.iter().map(|known| known.name()).collect();
             let form = "the standard name comes first, as in mask=action_mask";
             return Err(Error::Argument(format!("{field:?} is not a field ({form}). Fields: {}", names.join(", "))));
         };
+        match source.split('.').filter(|&step| step == "*").count() {
+            0 => {}
+            1 if known.is_plain_list() && source.contains(EACH) => {}
+            _ => {
+                let rule = "a `*` stands once, between two names, and only in the name of a list such as student_logp";
+                return Err(Error::Argument(format!("{field} cannot be read from {source:?}: {rule}")));
+            }
+        }
         match self.renamed[known as usize].replace(source.into()) {
             Some(other) if other != source => {
                 Err(Error::Argument(format!("{field} cannot be read from both {other:?} and {source:?}")))
@@ -130,14 +167,39 @@ impl Fields {
     }
 
     /// Which of a record's fields is most likely to be `field` under another name.
-    pub(crate) fn likeliest<'n>(&self, field: Field, present: &'n [FieldName]) -> Option<&'n str> {
-        let letters = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
-        let free = present.iter().filter(|found| !found.is_null && !self.is_taken(&found.name));
-        let mut free: Vec<_> = free.map(|found| (letters(&found.name), found.name.as_str())).collect();
-        free.retain(|(letters, _)| field != Field::Student || !letters.contains("teacher"));
-        free.sort_by_key(|(letters, _)| letters.len());
+    pub(crate) fn likeliest(&self, field: Field, present: &[FieldName]) -> Option<String> {
+        let mut free = self.candidates(field, present);
+        free.retain(|name| field != Field::Student || !letters(name).contains("teacher"));
         let standard = letters(field.name());
         let mut hints = std::iter::once(standard.as_str()).chain(field.hints().iter().copied());
-        hints.find_map(|hint| free.iter().find(|(letters, _)| letters.contains(hint))).map(|&(_, name)| name)
+        hints.find_map(|hint| free.iter().find(|name| letters(name).contains(hint))).cloned()
     }
+
+    /// Which of the fields `inside` a side's source holds its log-probs, if the source itself does not.
+    pub(super) fn likeliest_inside(&self, side: Field, inside: &[FieldName]) -> Option<String> {
+        self.candidates(side, inside).into_iter().find(|name| ends_in_log_probs(name))
+    }
+
+    /// The names under which `field` could be read, and that no field is read under. The plainest come first.
+    fn candidates(&self, field: Field, present: &[FieldName]) -> Vec<String> {
+        let as_source = |found: &FieldName| match for_each_item(&found.name) {
+            Some(gathered) if field.is_plain_list() && !found.is_list => gathered,
+            _ => found.name.clone(),
+        };
+        let mut names: Vec<_> = present.iter().filter(|found| !found.is_null).map(as_source).collect();
+        names.retain(|name| !self.is_taken(name));
+        // In a chat server's `logprobs.content`, every field has the word in its name, but only one ends with it.
+        let is_side = matches!(field, Field::Student | Field::Teacher);
+        names.sort_by_cached_key(|name| (is_side && !ends_in_log_probs(name), letters(name).len()));
+        names
+    }
+}
+
+fn letters(name: &str) -> String {
+    name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")
+}
+
+/// Whether the last step of a dotted name speaks of log-probs.
+fn ends_in_log_probs(name: &str) -> bool {
+    letters(name.rsplit('.').next().unwrap_or(name)).contains("logp")
 }

@@ -86,21 +86,23 @@ impl WorstFault {
 }
 
 impl Reader<'_> {
-    /// The task, trajectory and turn, where they are given and can be read.
-    pub fn given_ids(&self) -> Labels {
-        Labels {
-            task: self.optional(Field::Task).ok().flatten(),
-            trajectory: self.optional(Field::Trajectory).ok().flatten(),
-            turn: self.optional(Field::Turn).ok().flatten(),
+    /// The task, trajectory and turn, where they are given and can be read, and what is wrong if one cannot.
+    pub fn given_ids(&self) -> (Labels, Option<Box<Fault>>) {
+        let mut worst = WorstFault::default();
+        let labels = Labels {
+            task: worst.note(self.optional(Field::Task)).flatten(),
+            trajectory: worst.note(self.optional(Field::Trajectory)).flatten(),
+            turn: worst.note(self.optional(Field::Turn)).flatten(),
             ..Labels::default()
-        }
+        };
+        (labels, worst.0)
     }
 
-    /// Every label that is needed and can be read, and what is wrong if one cannot.
+    /// Every label that is wanted and can be read, and what is wrong if one cannot.
     pub fn labels(&self) -> (Labels, Option<Box<Fault>>) {
         let needs = self.rules.demands.needs;
         if needs == Needs::Scores {
-            return (self.given_ids(), None);
+            return self.given_ids();
         }
         let (mut labels, mut worst) = (Labels::default(), WorstFault::default());
         labels.task = worst.note(self.task());

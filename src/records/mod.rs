@@ -7,6 +7,7 @@ mod fields;
 mod labels;
 mod lookalikes;
 mod packed;
+mod padding;
 mod response_ids;
 mod rules;
 mod token_ids;
@@ -15,17 +16,17 @@ mod trials;
 mod value;
 
 pub use fields::Fields;
-pub(crate) use fields::{FIELDS, Field};
+pub(crate) use fields::{FIELDS, Field, split_at_each};
 pub use labels::{Labels, Name};
 pub(crate) use lookalikes::Lookalike;
 pub(crate) use packed::Packed;
 pub use rules::Needs;
-pub(crate) use rules::{Choice, Demands, Reader, Role, Rules};
+pub(crate) use rules::{Choice, Demands, Reader, Role, Rules, Sought};
 pub(crate) use token_ids::TokenIds;
 pub use trials::Trial;
 pub(crate) use trials::is_trial;
-pub(crate) use value::Numbers;
 pub use value::{FromValue, Value};
+pub(crate) use value::{NotTokens, Numbers};
 
 use crate::{Cause, Fault};
 
@@ -56,8 +57,11 @@ pub(crate) trait Record {
     /// A field's entries as records, if it is a list.
     fn records(&self, field: Field) -> Option<Vec<Decoded<Box<dyn Record + '_>>>>;
 
-    /// The names and values of the fields that [`Rules::lookalike`] puts in this class.
-    fn lookalikes(&self, class: Lookalike) -> Vec<(&str, Decoded<Value<'_>>)>;
+    /// The fields that [`Rules::likeness`] gives a class.
+    fn lookalikes(&self) -> Vec<Unnamed<'_>>;
+
+    /// The entries of one of those fields, if it is a list of tokens. Flags are 0 and 1.
+    fn lookalike_numbers(&self, name: &str) -> Option<Numbers<'_>>;
 
     /// All the record's fields, for a message.
     fn names(&self) -> Vec<FieldName>;
@@ -76,6 +80,21 @@ pub(crate) struct FieldName {
     /// With dots for nested fields and list indices.
     pub name: String,
     pub is_null: bool,
+    pub is_list: bool,
+}
+
+impl FieldName {
+    /// How many of a record's fields are looked at for a message.
+    pub const MOST: usize = 1000;
+    /// How many items of a list of objects are.
+    pub const ITEMS: usize = 4;
+}
+
+/// A field that no one asked for, and that could describe padding.
+pub(crate) struct Unnamed<'a> {
+    pub name: &'a str,
+    pub class: Lookalike,
+    pub value: Decoded<Value<'a>>,
 }
 
 /// How much of a record's lists is the response.

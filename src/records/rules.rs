@@ -1,7 +1,8 @@
 //! Which fields one pass over the data looks for, and what it says when one is missing or wrong.
 
+use super::lookalikes::Likeness;
 use super::value::FromValue;
-use super::{Field, Fields, Judged, Lookalike, Record, Value, is_trial};
+use super::{Field, Fields, Judged, Lookalike, Record, Value, is_trial, split_at_each};
 use crate::base::place::Place;
 use crate::{Cause, Fault, Setting};
 
@@ -49,10 +50,20 @@ pub(crate) enum Choice {
     Second,
 }
 
+/// A name to look for.
+pub(crate) struct Sought<'a> {
+    /// With dots for nested fields and list indices. Of `content.*.logprob`, this is `content`.
+    pub name: &'a str,
+    /// And this is `logprob`.
+    pub within_items: Option<&'a str>,
+    pub field: Field,
+    pub choice: Choice,
+}
+
 pub(crate) struct Rules<'a> {
     pub fields: &'a Fields,
     pub demands: Demands,
-    sought: Vec<(&'a str, Field, Choice)>,
+    sought: Vec<Sought<'a>>,
     /// Those of the names that lead inside an object or a list.
     dotted: Vec<&'a str>,
     /// The fields that the caller has named, and that every response must therefore have.
@@ -69,38 +80,40 @@ impl<'a> Rules<'a> {
                 demands.compare_ids || demands.own_fields
             }
             Field::TokenTexts => demands.own_fields,
+            // Only reports look at these, in the record's JSON.
+            Field::Action | Field::Success => false,
             _ => true,
         };
         let (mut sought, mut named) = (Vec::new(), Vec::new());
         for field in Field::ALL.iter().copied().filter(is_used) {
             if !fields.is_waived(field) {
-                sought.push((fields.source(field), field, Choice::First));
+                let (name, within_items) = split_at_each(fields.source(field));
+                sought.push(Sought { name, within_items, field, choice: Choice::First });
             }
             if demands.role == Role::Trials {
                 // Trials seldom come from the program that wrote the rollouts. So they may keep the standard name of
                 // a renamed field, and a `mask` although the rollouts are said to have none.
                 if (fields.is_renamed(field) || field == Field::Mask) && !fields.is_taken(field.name()) {
-                    sought.push((field.name(), field, Choice::Second));
+                    sought.push(Sought { name: field.name(), within_items: None, field, choice: Choice::Second });
                 }
             } else if fields.is_renamed(field) && field != Field::Offsets && !Field::OF_TRIALS.contains(&field) {
                 named.push(field);
             }
         }
-        let dotted = sought.iter().map(|sought| sought.0).filter(|name| name.contains('.')).collect();
+        let dotted = sought.iter().map(|sought| sought.name).filter(|name| name.contains('.')).collect();
         Self { fields, demands, sought, dotted, named }
     }
 
     /// The names to look for, first choices before second ones.
-    pub fn sought(&self) -> &[(&'a str, Field, Choice)] {
+    pub fn sought(&self) -> &[Sought<'a>] {
         &self.sought
     }
 
     /// The fields that are read under this dotted name.
-    pub fn fields_named(&self, name: &str) -> impl Iterator<Item = (Field, Choice)> {
+    pub fn fields_named(&self, name: &str) -> impl Iterator<Item = &Sought<'a>> {
         // Every key of every JSON record comes here. The first byte rules out most names without a call of `memcmp`.
         let is_match = move |sought: &str| sought.as_bytes().first() == name.as_bytes().first() && sought == name;
-        let candidates = self.sought.iter().filter(move |sought| sought.0.len() == name.len());
-        candidates.filter(move |sought| is_match(sought.0)).map(|&(_, field, choice)| (field, choice))
+        self.sought.iter().filter(move |sought| sought.name.len() == name.len() && is_match(sought.name))
     }
 
     /// Whether a field lies inside the object or list of this dotted name.
@@ -108,11 +121,12 @@ impl<'a> Rules<'a> {
         self.dotted.iter().any(|dotted| dotted.strip_prefix(name).is_some_and(|rest| rest.starts_with('.')))
     }
 
-    /// Whether a field of this dotted name, which no one asked for, could describe padding.
+    /// How a field of this dotted name, under which nothing is sought, could describe padding.
     #[inline]
-    pub fn lookalike(&self, name: &str) -> Option<Lookalike> {
-        let class = Lookalike::of(name).filter(|class| !self.fields.is_waived(class.field()))?;
-        (!self.demands.labels_only && !self.fields.is_taken(name)).then_some(class)
+    pub fn likeness(&self, name: &str) -> Likeness {
+        let Likeness { as_list, as_single } = Likeness::of(name);
+        let matters = |class: &Lookalike| !self.demands.labels_only && !self.fields.is_waived(class.field());
+        Likeness { as_list: as_list.filter(matters), as_single: as_single.filter(matters) }
     }
 
     /// The fields that a response of the rollouts usually must have.
@@ -157,7 +171,7 @@ impl<'a> Rules<'a> {
     pub fn missing_among(&self, field: Field, present: Vec<super::FieldName>, place: &Place) -> Box<Fault> {
         use Field::*;
         let (text, guess) = match self.fields.likeliest(field, &present) {
-            Some(name) => ("Try", name.to_owned()),
+            Some(name) => ("Try", name),
             None => ("If it has another name, pass", "NAME".to_owned()),
         };
         let is_renamed = self.fields.is_renamed(field);
@@ -168,7 +182,7 @@ impl<'a> Rules<'a> {
             && matches!(field, Task | Trajectory | Turn | State | Actions | ValidActions | ReplayablePrefix);
         let cause =
             if is_label { Cause::MissingLabel { name, present } } else { Cause::MissingField { name, present } };
-        let fault = place.fault(cause).advise(text, [Setting::Field { field: field.name(), name: guess }]);
+        let fault = place.fault(cause).advise(text, [field.read_from(&guess)]);
         let fault = match field {
             _ if is_renamed => fault,
             Task => fault.advise("If all rows are of one task, pass", [Setting::SingleTask]),

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use crate::base::text::excerpt;
-use crate::{HostView, View};
+use crate::{Cause, DType, HostView, MAX_TOKENS, View};
 
 /// One field's value. Front ends that hold values of their own use it to read them by the rules of files.
 #[doc(hidden)]
@@ -28,6 +28,41 @@ impl Value<'_> {
             _ if value.fract() == 0.0 && value.abs() < (1u64 << digits) as f64 => Self::Integer(value as i128),
             _ => Self::Float(value),
         }
+    }
+
+    /// The number or flag that these bytes hold.
+    #[inline]
+    pub(crate) fn from_number(dtype: DType, bytes: &[u8]) -> Self {
+        match dtype.float_digits() {
+            Some(digits) => Self::from_float(dtype.number(bytes), digits),
+            None if dtype == DType::Bool && bytes[0] <= 1 => Self::Bool(bytes[0] == 1),
+            None => Self::Integer(dtype.integer(bytes)),
+        }
+    }
+
+    /// As an entry of a list of log-probs or ids. Null is NaN, and a number may be in quotes, as writers that keep to
+    /// strict JSON give `"-Infinity"`.
+    pub(crate) fn as_token_number(&self) -> Option<f64> {
+        match self {
+            Self::Null => Some(f64::NAN),
+            Self::Integer(number) => Some(*number as f64),
+            Self::Float(number) => Some(*number),
+            Self::Text(text) => text.parse().ok(),
+            Self::Bool(_) | Self::Nested(_) => None,
+        }
+    }
+
+    /// As an entry of [`Numbers::Mask`].
+    pub(crate) fn as_mask_entry(&self) -> u8 {
+        match (self, self.as_token_number()) {
+            (Self::Bool(true), _) | (_, Some(1.0)) => 1,
+            (Self::Bool(false), _) | (_, Some(0.0)) => 0,
+            _ => 2,
+        }
+    }
+
+    pub(super) fn as_length(&self) -> Option<usize> {
+        u64::from_value(self)?.try_into().ok()
     }
 
     pub fn into_owned(self) -> Value<'static> {
@@ -100,9 +135,9 @@ impl FromValue for bool {
 pub(crate) enum Numbers<'a> {
     /// One row of numbers, as they lie in a table.
     Stored(HostView<'a>),
-    /// Numbers read from text. Null is NaN. So is an entry that is no number at all, and `junk` has its position.
+    /// Numbers read one by one. Null is NaN. So is an entry that is no number at all, and `junk` has its position.
     Parsed { values: Cow<'a, [f64]>, junk: Cow<'a, [u32]> },
-    /// A mask read from text, with 2 for each entry that is neither 0 nor 1.
+    /// A mask as bytes, with 2 for each entry that is neither 0 nor 1.
     Mask(Cow<'a, [u8]>),
 }
 
@@ -122,5 +157,32 @@ impl Numbers<'_> {
 
     pub fn junk(&self) -> &[u32] {
         if let Self::Parsed { junk, .. } = self { junk } else { &[] }
+    }
+
+    /// The entry of a list that has exactly one.
+    pub(super) fn only_entry(&self) -> Option<Value<'static>> {
+        let view = self.view();
+        (view.columns == 1).then(|| Value::from_number(view.dtype, view.bytes(0, 0, 1)))
+    }
+}
+
+/// Why a field cannot be read as [`Numbers`].
+pub(crate) enum NotTokens {
+    /// With what it holds instead.
+    NoList(String),
+    SeveralLists,
+    TooMany,
+}
+
+impl NotTokens {
+    #[cold]
+    pub fn cause(self, name: &str) -> Cause {
+        Cause::from(match self {
+            Self::NoList(found) => format!("{name} must be a list with an entry a token, not {found}"),
+            Self::SeveralLists => {
+                format!("{name} holds several lists. A record is one response, with one entry a token")
+            }
+            Self::TooMany => format!("{name} has more than the limit of {MAX_TOKENS} tokens"),
+        })
     }
 }

@@ -4,8 +4,9 @@ use std::borrow::Cow;
 
 use super::story::{Said, Texts};
 use crate::dataset::folder::Recorded;
-use crate::formats::json::members;
+use crate::formats::json;
 use crate::io::{self, Keep, Needs, ReadOptions, Response, TrialRecord};
+use crate::records::Field;
 use crate::{OnInvalid, Result};
 
 /// A batch that has been read.
@@ -37,7 +38,7 @@ impl Step {
         let (mut rollouts, mut success, mut texts) = (Vec::new(), Vec::new(), Texts::default());
         io::scan_rollouts(&recorded.rollouts, &options, |response| {
             if extras.success {
-                success.push(OwnFields::of(&response).flag("success"));
+                success.push(OwnFields::of(&response).flag(options.fields.source(Field::Success)));
             }
             if extras.text.is_some_and(|wanted| wanted(&response)) {
                 texts.rollouts.insert(rollouts.len(), Said::of(&response, &options.fields));
@@ -56,25 +57,20 @@ impl Step {
 }
 
 /// A response's own fields. They are only shown, so one of the wrong type counts as absent.
-pub(super) struct OwnFields<'a>(Vec<(Cow<'a, str>, &'a str)>);
+pub(super) struct OwnFields<'a>(&'a str);
 
 impl<'a> OwnFields<'a> {
     pub fn of(response: &'a Response) -> Self {
-        Self(members(response.json().unwrap_or("{}")))
+        Self(response.json().unwrap_or("{}"))
     }
 
-    /// The JSON of a field, with dots for nested ones.
-    pub fn json(&self, name: &str) -> Option<&'a str> {
-        let member = |name: &str| self.0.iter().find(|(key, _)| key == name).map(|&(_, value)| value);
-        let nested = || {
-            let (outer, inner) = name.split_once('.')?;
-            Self(members(member(outer).filter(|value| value.starts_with('{'))?)).json(inner)
-        };
-        member(name).or_else(nested).filter(|value| *value != "null")
+    /// The JSON of a field, under a name in any form that `--field` takes.
+    pub fn json(&self, name: &str) -> Option<Cow<'a, str>> {
+        json::field(self.0, name).filter(|value| value != "null")
     }
 
     pub fn get<T: serde::de::DeserializeOwned>(&self, name: &str) -> Option<T> {
-        serde_json::from_str(self.json(name)?).ok()
+        serde_json::from_str(&self.json(name)?).ok()
     }
 
     fn flag(&self, name: &str) -> Option<bool> {

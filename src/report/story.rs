@@ -56,7 +56,11 @@ impl Said {
             Token { text, student_logp, teacher_logp, gap }
         };
         let tokens = (0..length).map(token).collect();
-        Self { observation: text(fields.source(Field::Observation)), action: text("action"), tokens }
+        Self {
+            observation: text(fields.source(Field::Observation)),
+            action: text(fields.source(Field::Action)),
+            tokens,
+        }
     }
 }
 

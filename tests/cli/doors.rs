@@ -19,7 +19,7 @@ pub fn batches(folder: &Folder, parquet: &str, rows: usize) -> ParquetRecordBatc
     builder.with_batch_size(rows).build().unwrap()
 }
 
-fn arrow_stream(folder: &Folder, parquet: &str) -> Vec<u8> {
+pub fn arrow_stream(folder: &Folder, parquet: &str) -> Vec<u8> {
     let batches = batches(folder, parquet, 3);
     let schema = arrow_array::RecordBatchReader::schema(&batches);
     let mut writer = arrow_ipc::writer::StreamWriter::try_new(Vec::new(), &schema).unwrap();

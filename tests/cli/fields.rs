@@ -151,3 +151,29 @@ fn a_bad_trial_names_its_line_and_response() {
     accept(|trial| trial["continuation"][2]["teacher_logp"][1] = (-9999).into())
         .fails(&["line 1, continuation response 2: token 1: teacher log-prob -9999", "--skip-invalid"]);
 }
+
+#[test]
+fn every_field_that_the_manual_lists_can_have_another_name() {
+    let manual = std::fs::read_to_string(in_repository("docs/files.md")).unwrap();
+    let table = manual.lines().skip_while(|line| !line.starts_with("| field")).take_while(|line| !line.is_empty());
+    let first_cells = table.map(|line| line.split('|').nth(1).unwrap());
+    let fields: Vec<_> = first_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2)).collect();
+    assert!(fields.contains(&"success") && fields.contains(&"action"), "{fields:?}");
+    fields.iter().for_each(|field| frontier_opd::io::Fields::default().rename(field, "other").unwrap());
+}
+
+#[test]
+fn reports_read_their_fields_under_other_names() {
+    let standard = json!({"action": "go north", "success": true, "token_texts": ["north"]});
+    let own = json!({"act": "go north", "steps": [{"won": true}], "content": [{"token": "north"}]});
+    let options = "--field action=act --field success=steps.0.won --field token_texts=content.*.token";
+    let pages = [(standard, ""), (own, options)].map(|(fields, options)| {
+        let (folder, rows) = (Folder::new(), [visit(0, 0, 1.0, fields)]);
+        folder.save_run("a", &rows, &[], json!({})).save_run("b", &rows, &[], json!({}));
+        folder.run(&format!("report --text a b {options}")).ok()
+    });
+    for shown in ["go north", "\"success\":1", "\"north\""] {
+        assert!(pages[1].contains(shown), "{shown}");
+    }
+    assert!(pages[0] == pages[1]);
+}

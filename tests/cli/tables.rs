@@ -6,7 +6,7 @@ use parquet::arrow::ArrowWriter;
 use parquet::file::properties::WriterProperties;
 use serde_json::{Value, json};
 
-use crate::doors::{batches, through_every_door, write_parquet};
+use crate::doors::{arrow_stream, batches, through_every_door, write_parquet};
 use crate::support::*;
 
 #[test]
@@ -93,4 +93,33 @@ fn a_damaged_file_is_an_error_or_is_read_but_never_hangs_or_panics() {
         let ran = folder.write("in", damaged).run("pool in TRIALS");
         assert!(ran.status == Some(1) && ran.err.starts_with("error: "), "{}", ran.err);
     }
+}
+
+#[test]
+fn an_arrow_stream_never_loses_rows_in_silence() {
+    const END_MARKER_BYTES: usize = 8;
+    let folder = Folder::new();
+    let rows: Vec<_> = (0..6).map(|_| json!({"student_logp": [-1], "teacher_logp": [-2]})).collect();
+    let [one_batch, whole] = [3, 6].map(|count| {
+        write_parquet(&folder, "r.parquet", &lines(&rows[..count]));
+        arrow_stream(&folder, "r.parquet")
+    });
+    let score = |bytes: &[u8]| folder.write("in", bytes).run("score in -o out");
+    let rows_scored = |bytes: &[u8], is_warned: bool| {
+        let ran = score(bytes);
+        assert_eq!((ran.status, ran.err.contains("no end marker")), (Some(0), is_warned), "{}", ran.err);
+        folder.read("out").lines().count()
+    };
+    let boundary = one_batch.len() - END_MARKER_BYTES;
+    assert_eq!(rows_scored(&whole, false), 6);
+    assert_eq!(rows_scored(&whole[..boundary], true), 3);
+    assert_eq!(rows_scored(&[&whole[..], &one_batch].concat(), false), 9);
+
+    for end in (boundary + 1..boundary + 10).chain(whole.len() - 7..whole.len()) {
+        score(&whole[..end]).fails(&["cut short"]);
+    }
+    // A crash can leave zeros, which read as the end marker of an older format.
+    score(&[&whole[..boundary], &[0; 64]].concat()).fails(&["what follows the end marker"]);
+    let second_member_cut = [gzip(&whole[..boundary]), gzip(&whole[boundary..])[..5].to_vec()].concat();
+    score(&second_member_cut).fails(&["cut short"]);
 }

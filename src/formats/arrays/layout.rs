@@ -3,9 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Array;
+use super::array::Array;
 use crate::base::text::counted;
-use crate::formats::column::Cell;
 use crate::records::Value;
 
 /// Where the responses lie in the log-probs.
@@ -27,15 +26,16 @@ pub(super) fn token_shape(array: &Array) -> &[usize] {
 
 /// The array's elements, each of which must be a count of at most `most`.
 pub(super) fn counts(array: &Array, most: usize) -> Result<Vec<usize>, String> {
-    array.dtype()?;
-    let column = array.read(0..array.count()).map_err(|error| array.says(format_args!("cannot be read ({error})")))?;
-    let count = |index| match (Cell { column: &column, index }).value().unwrap_or(Value::Null) {
+    let dtype = array.dtype()?;
+    let bytes = array.storage.read(0, array.count() * dtype.size());
+    let bytes = bytes.map_err(|error| array.says(format_args!("cannot be read ({error})")))?;
+    let count = |(index, element)| match Value::from_number(dtype, element) {
         Value::Integer(count) if (0..=most as i128).contains(&count) => Ok(count as usize),
         other => {
             Err(array.says(format_args!("holds {} at {index}, which does not fit {most} values", other.describe())))
         }
     };
-    (0..array.count()).map(count).collect()
+    bytes.chunks(dtype.size()).enumerate().map(count).collect()
 }
 
 pub(super) fn offsets_of(lengths: Vec<usize>) -> Vec<usize> {

@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
+use arrow_array::StructArray;
+
 use crate::base::place::At;
 use crate::base::text::{counted, push_key};
-use crate::formats::column::Column;
+use crate::formats::block::Visit;
 use crate::formats::json::{self, Cursor, Object, Splitter};
-use crate::formats::row::Row;
-use crate::formats::{Content, Source, Visit};
-use crate::records::{Decoded, Extent, Field, FieldName, Lookalike, Numbers, Record, Rules, Value};
+use crate::formats::table::Row;
+use crate::records::{Decoded, Extent, Field, FieldName, Numbers, Record, Rules, Unnamed, Value};
 use crate::{Place, Result};
 
 pub(super) struct Description {
@@ -21,17 +22,14 @@ pub(super) struct Description {
 /// The records one at a time, not yet decoded.
 pub(super) struct Meta {
     name: Arc<str>,
-    pieces: Splitter,
+    pieces: Box<Splitter>,
     ready: VecDeque<Description>,
     taken: usize,
 }
 
 impl Meta {
-    pub fn new(Source { name, content, .. }: Source) -> Result<Self> {
-        let Content::Json { stream, in_memory } = content else {
-            return Err(Place::whole(&name).error("a meta file must be JSON Lines"));
-        };
-        Ok(Self { pieces: Splitter::new(name.clone(), stream, in_memory), name, ready: VecDeque::new(), taken: 0 })
+    pub fn new(pieces: Box<Splitter>) -> Self {
+        Self { name: pieces.name.clone(), pieces, ready: VecDeque::new(), taken: 0 }
     }
 
     fn next(&mut self) -> Result<Option<Description>> {
@@ -66,7 +64,7 @@ impl Meta {
 /// Visits all of `table`, which holds these `rows` of the input `name`, each with its description.
 pub(super) fn visit_all(
     name: &str,
-    table: &Column,
+    table: &StructArray,
     rows: Range<usize>,
     descriptions: &[Description],
     rules: &Rules,
@@ -133,8 +131,12 @@ impl Record for Described<'_> {
         self.holder(field).records(field)
     }
 
-    fn lookalikes(&self, class: Lookalike) -> Vec<(&str, Decoded<Value<'_>>)> {
-        self.row.lookalikes(class).into_iter().chain(self.object.lookalikes(class)).collect()
+    fn lookalikes(&self) -> Vec<Unnamed<'_>> {
+        self.row.lookalikes().into_iter().chain(self.object.lookalikes()).collect()
+    }
+
+    fn lookalike_numbers(&self, name: &str) -> Option<Numbers<'_>> {
+        self.row.lookalike_numbers(name).or_else(|| self.object.lookalike_numbers(name))
     }
 
     fn names(&self) -> Vec<FieldName> {

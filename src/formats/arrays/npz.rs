@@ -2,17 +2,19 @@
 
 use std::io::{BufReader, Read};
 
-use super::{Array, Elements};
+use super::array::{Array, Elements};
+use super::parts::{may_mark_padding, must_be_read};
 use crate::base::text::{counted, excerpt};
-use crate::formats::source::pickle_advice;
+use crate::formats::pickle::pickle_advice;
 use crate::formats::storage::{Storage, damaged, read_error};
+use crate::records::Rules;
 use crate::{DType, Place, Result};
 
 /// NumPy's own limit, by default.
 const MAX_NPY_HEADER: usize = 10_000;
 
-/// Lists every array, and unpacks those that are `wanted`, which checks their checksums.
-pub(super) fn arrays(file: &str, storage: &Storage, wanted: impl Fn(&str) -> bool) -> Result<Vec<Array>> {
+/// Lists every array, and unpacks those that the rules may look at, which checks their checksums.
+pub(super) fn arrays(file: &str, storage: &Storage, rules: &Rules) -> Result<Vec<Array>> {
     let refuse = |cause: String| Place::whole(file).error(cause);
     let failed = |source| read_error(file, source);
     let mut archive = zip::ZipArchive::new(BufReader::new(storage.reader())).map_err(|error| damaged(file, error))?;
@@ -32,9 +34,14 @@ pub(super) fn arrays(file: &str, storage: &Storage, wanted: impl Fn(&str) -> boo
         let (elements, nothing) =
             (Elements::Unreadable("was not unpacked".into()), Storage::Memory(Default::default()));
         let mut array = Array { name: name.into(), elements, shape: Vec::new(), storage: nothing };
-        if wanted(name) {
+        let is_needed = must_be_read(name, rules);
+        if is_needed || may_mark_padding(name, rules) {
             let header = header(&mut member).map_err(failed)?;
-            if let Some(layout) = parse(&header, &mut array).map_err(|cause| refuse(array.says(cause)))? {
+            let layout = parse(&header, &mut array).map_err(|cause| refuse(array.says(cause)))?;
+            // A mask has two axes at most. An array with more, such as images, can be far larger than the log-probs.
+            if !is_needed && array.shape.iter().filter(|&&length| length > 1).count() > 2 {
+                array.elements = Elements::Unreadable("was not unpacked".into());
+            } else if let Some(layout) = layout {
                 let data = Storage::spool(file, member.take(layout.bytes as u64 + 1))?;
                 if data.len() != layout.bytes as u64 {
                     let needed = counted(layout.bytes, "byte");

@@ -3,10 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use arrow_array::{Array as _, ArrayRef, DictionaryArray, LargeListArray, UInt8Array};
+use arrow_buffer::OffsetBuffer;
+
+use super::array::{Array, Elements};
 use super::layout::{Layout, check_offsets, counts, offsets_of, token_shape};
-use super::{Array, Elements};
 use crate::base::text::counted;
-use crate::formats::column::{Column, Kind};
+use crate::formats::table::unread;
 use crate::records::{Field, Lookalike, Rules};
 
 /// How an array's first axis is shared out among the responses.
@@ -22,19 +25,28 @@ enum Share {
 }
 
 pub(super) struct Part {
-    pub array: Array,
+    array: Array,
     share: Share,
     /// The shape of one entry of the first axis.
     inner: Vec<usize>,
 }
 
-/// Whether the rules may look at the values of an array with this name.
-pub(super) fn is_needed(name: &str, rules: &Rules) -> bool {
-    rules.demands.own_fields || is_known(name, rules)
+/// Whether the values of an array with this name are needed, whatever its shape.
+pub(super) fn must_be_read(name: &str, rules: &Rules) -> bool {
+    rules.demands.own_fields || is_sought(name, rules) || may_be_length(name, rules)
 }
 
-fn is_known(name: &str, rules: &Rules) -> bool {
-    rules.fields_named(name).next().is_some() || rules.lookalike(name) == Some(Lookalike::Length)
+/// Whether its values are needed if it has an entry for each token, because they could show padding.
+pub(super) fn may_mark_padding(name: &str, rules: &Rules) -> bool {
+    matches!(rules.likeness(name).as_list, Some(Lookalike::Weights | Lookalike::List))
+}
+
+fn is_sought(name: &str, rules: &Rules) -> bool {
+    rules.fields_named(name).next().is_some()
+}
+
+fn may_be_length(name: &str, rules: &Rules) -> bool {
+    matches!(rules.likeness(name).as_single, Some(Lookalike::Length | Lookalike::Count))
 }
 
 /// A part for each of `arrays`, but those that are only the offsets of another.
@@ -45,16 +57,17 @@ pub(super) fn share_out(arrays: Vec<&Array>, student: &Array, layout: &Layout, r
         let split = as_offsets(array, layout.responses);
         let is_offsets = split.as_ref().is_some_and(|offsets| offsets.len() == array.count());
         // Beside padded log-probs, the rules must see a name such as `cu_seqlens`.
-        if !is_offsets || (layout.offsets.is_none() && rules.lookalike(&array.name).is_some()) {
+        if !is_offsets || (layout.offsets.is_none() && may_be_length(&array.name, rules)) {
             kept.push(array);
         }
         splits.extend(split.map(Into::into));
     }
     let part = |array: &Array| {
         let unknown = |why: String| (Share::Unknown(array.says(why)), &[][..]);
+        let marks_tokens = may_mark_padding(&array.name, rules) && token_shape(array) == token_shape(student);
         let (share, inner) = match &array.elements {
             Elements::Unreadable(why) => unknown(why.clone()),
-            _ if !is_needed(&array.name, rules) => unknown("was not read".into()),
+            _ if !marks_tokens && !must_be_read(&array.name, rules) => unknown("was not read".into()),
             _ => share(array, student, layout, &splits, rules).unwrap_or_else(|| {
                 let (shape, responses) = (&array.shape, counted(layout.responses, "response"));
                 let advice = "Save it with an entry for each response, or with offsets of its own, or leave it out";
@@ -88,8 +101,9 @@ fn share<'a>(
     rules: &Rules,
 ) -> Option<(Share, &'a [usize])> {
     const MOST_AXES: usize = 8;
-    let is_per_token = rules.fields_named(&array.name).any(|(field, _)| Field::PER_TOKEN.contains(&field));
-    let is_label = !is_per_token && is_known(&array.name, rules) && rules.fields.source(Field::Actions) != array.name;
+    let is_per_token = rules.fields_named(&array.name).any(|sought| Field::PER_TOKEN.contains(&sought.field));
+    let is_known = is_sought(&array.name, rules) || may_be_length(&array.name, rules);
+    let is_label = !is_per_token && is_known && rules.fields.source(Field::Actions) != array.name;
     let shape = if is_per_token { token_shape(array) } else { &array.shape };
     // An array with no elements takes no bytes, so nothing else bounds its other axes.
     if shape.len() > MOST_AXES || (array.count() == 0 && shape.len() > 2 && shape[1..].contains(&0)) {
@@ -113,28 +127,41 @@ fn share<'a>(
     }
 }
 
+/// An array with its field.
+type Column = (arrow_schema::Field, ArrayRef);
+
 impl Part {
+    /// A column with an entry for each of these responses.
     pub fn column(&self, rows: &Range<usize>) -> std::io::Result<Column> {
         let entries = match &self.share {
             Share::Same => 0..1,
             Share::Rows => rows.clone(),
             Share::Packed(offsets) => offsets[rows.start]..offsets[rows.end],
-            Share::Unknown(why) => return Ok(Column::new(Kind::Unreadable(why.clone()))),
+            Share::Unknown(why) => return Ok(unread(&self.array.name, rows.len(), why)),
         };
         let stride = if self.array.count() == 0 { 0 } else { self.inner.iter().product() };
         let mut column = self.array.read(entries.start * stride..entries.end * stride)?;
         for (axis, &width) in self.inner.iter().enumerate().rev() {
             let lists = self.inner[..axis].iter().fold(entries.len(), |lists, &length| lists * length);
-            let ranges = (0..lists).map(|list| list * width..(list + 1) * width).collect();
-            column = Column::new(Kind::List { ranges, items: Box::new(column) });
+            column = as_lists(column, std::iter::repeat_n(width, lists));
         }
         Ok(match &self.share {
-            Share::Same => Column::new(Kind::Dictionary { keys: vec![0; rows.len()], values: Box::new(column) }),
-            Share::Packed(offsets) => {
-                let ranges = rows.clone().map(|row| offsets[row] - entries.start..offsets[row + 1] - entries.start);
-                Column::new(Kind::List { ranges: ranges.collect(), items: Box::new(column) })
-            }
+            Share::Same => repeated(column, rows.len()),
+            Share::Packed(offsets) => as_lists(column, rows.clone().map(|row| offsets[row + 1] - offsets[row])),
             _ => column,
         })
     }
+}
+
+/// Cuts a column into consecutive lists of these lengths.
+fn as_lists((field, items): Column, lengths: impl Iterator<Item = usize>) -> Column {
+    let name = field.name().clone();
+    let lists = LargeListArray::new(field.into(), OffsetBuffer::from_lengths(lengths), items, None);
+    (arrow_schema::Field::new(name, lists.data_type().clone(), true), Arc::new(lists))
+}
+
+/// Repeats a column's one entry.
+fn repeated((field, entry): Column, rows: usize) -> Column {
+    let array = DictionaryArray::new(UInt8Array::from_value(0, rows), entry);
+    (field.with_data_type(array.data_type().clone()), Arc::new(array))
 }

@@ -3,11 +3,13 @@
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use super::{Array, Elements};
+use super::array::{Array, Elements};
 use crate::base::text::{counted, excerpt};
-use crate::formats::MAX_HEADER_BYTES;
 use crate::formats::storage::{Storage, read_error};
 use crate::{DType, Place, Result};
+
+/// The most bytes in a safetensors header.
+pub const MAX_HEADER_BYTES: usize = 16 << 20;
 
 /// A file is the header's length in eight bytes, the header, and the arrays' data.
 pub(super) fn arrays(file: &str, storage: &Storage) -> Result<Vec<Array>> {

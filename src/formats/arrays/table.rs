@@ -3,13 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Array;
+use arrow_array::StructArray;
+
+use super::array::Array;
 use super::layout::{Layout, token_shape};
 use super::meta::{self, Meta};
 use super::parts::{Part, share_out};
-use crate::formats::column::{Column, Kind};
+use crate::formats::block::{Block, Blocks};
 use crate::formats::storage::read_error;
-use crate::formats::{Block, Blocks, row};
+use crate::formats::table::visit_rows;
 use crate::records::{Field, FieldName, Role, Rules};
 use crate::{Error, Place, Result};
 
@@ -38,7 +40,7 @@ pub(super) fn blocks<'a>(
                 let columns = table.columns(&rows).map_err(|source| read_error(&table.name, source))?;
                 match described {
                     Some(described) => return meta::visit_all(&table.name, &columns, rows, &described, rules, visit),
-                    None => row::visit_all(&table.name, &columns, rows, rules, visit),
+                    None => visit_rows(&table.name, rows.start, &columns, 0..rows.len(), rules, visit),
                 }
                 Ok(())
             })
@@ -57,7 +59,8 @@ impl Table {
         let (fields, place) = (rules.fields, Place::whole(name));
         let find = |field| arrays.iter().find(|array| !fields.is_waived(field) && array.name == fields.source(field));
         let missing = |field| -> Error {
-            let present = arrays.iter().map(|array| FieldName { name: array.name.clone(), is_null: false });
+            let present =
+                arrays.iter().map(|array| FieldName { name: array.name.clone(), is_null: false, is_list: true });
             rules.missing_among(field, present.collect(), &place).into()
         };
         let student = find(Field::Student).ok_or_else(|| missing(Field::Student))?;
@@ -74,9 +77,10 @@ impl Table {
         Ok(Self { name: name.clone(), layout, parts })
     }
 
-    fn columns(&self, rows: &Range<usize>) -> std::io::Result<Column> {
-        let columns = self.parts.iter().map(|part| Ok((part.array.name.clone(), part.column(rows)?)));
-        Ok(Column::new(Kind::Struct(columns.collect::<std::io::Result<_>>()?)))
+    fn columns(&self, rows: &Range<usize>) -> std::io::Result<StructArray> {
+        let (fields, arrays): (Vec<_>, Vec<_>) =
+            self.parts.iter().map(|part| part.column(rows)).collect::<std::io::Result<_>>()?;
+        StructArray::try_new_with_length(fields.into(), arrays, None, rows.len()).map_err(std::io::Error::other)
     }
 }
 

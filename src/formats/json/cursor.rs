@@ -6,8 +6,10 @@ use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType};
 
 use crate::Cause;
 use crate::base::text::excerpt;
-use crate::formats::MAX_NESTING;
 use crate::records::Decoded;
+
+/// The deepest that lists and objects may be nested in a record.
+pub const MAX_NESTING: usize = 128;
 
 pub(crate) struct Cursor<'a> {
     pub text: &'a str,

@@ -2,9 +2,10 @@
 
 use super::cursor::Cursor;
 use super::decimal;
+use super::values::value;
 use crate::MAX_TOKENS;
 use crate::base::text::excerpt;
-use crate::records::{Decoded, Field, Numbers};
+use crate::records::{Decoded, Field, NotTokens, Numbers};
 
 /// One object's log-probs and mask, as [`Numbers`] describes them.
 #[derive(Default)]
@@ -55,6 +56,17 @@ pub(crate) fn numbers(json: &str, field: Field, name: &str) -> Decoded<Numbers<'
     Ok(Numbers::Parsed { values: floats.values.into(), junk: floats.junk.into() })
 }
 
+/// The entries of a list that no rule has a name for, with flags as 0 and 1.
+pub(super) fn any_numbers(json: &str) -> Option<Numbers<'static>> {
+    let has_flags = json.trim_start_matches(|c: char| c == '[' || c.is_whitespace()).starts_with(['t', 'f']);
+    numbers(json, if has_flags { Field::Mask } else { Field::TokenIds }, "").ok()
+}
+
+/// Whether a list could hold only 0 and 1, or hold -100. Most cannot, and that shows with no number parsed.
+pub(super) fn could_mark_tokens(json: &str) -> bool {
+    !json.bytes().any(|byte| matches!(byte, b'2'..=b'9' | b'"' | b'{')) || json.contains("-100")
+}
+
 /// The JSON of each entry, or of none if this is not a list of tokens.
 pub(super) fn entry_texts(json: &str) -> Vec<&str> {
     let mut texts = Vec::new();
@@ -81,12 +93,12 @@ fn entries<'a, T>(
     if cursor.peek() != Some(b'[') {
         let found = cursor.skip()?;
         let advice = if found.starts_with("{\"0\"") { ". In pandas, save with orient=\"records\"" } else { "" };
-        return Err(format!("{name} must be a list with an entry a token, not {}{advice}", excerpt(found)).into());
+        return Err(NotTokens::NoList(excerpt(found) + advice).cause(name));
     }
     let mut limited = |cursor: &mut Cursor<'a>, out: &mut Vec<T>| -> Decoded<()> {
         each(cursor, out)?;
         if out.len() > MAX_TOKENS {
-            return Err(format!("{name} has more than the limit of {MAX_TOKENS} tokens").into());
+            return Err(NotTokens::TooMany.cause(name));
         }
         Ok(())
     };
@@ -103,7 +115,7 @@ fn entries<'a, T>(
         }
         lists += 1;
         if lists > 1 && (out.len() != lists || out.len() - before != 1) {
-            return Err(format!("{name} holds several lists. A record is one response, with one entry a token").into());
+            return Err(NotTokens::SeveralLists.cause(name));
         }
         Ok(())
     })
@@ -128,13 +140,10 @@ impl Floats {
     }
 }
 
-/// Null, or a number in quotes, as writers that keep to strict JSON give `"-Infinity"`.
+/// An entry that is no bare number.
 #[cold]
 fn spelt_number(cursor: &mut Cursor) -> Decoded<Option<f64>> {
-    Ok(match cursor.skip()? {
-        "null" => Some(f64::NAN),
-        other => other.strip_prefix('"').and_then(|text| text.strip_suffix('"')?.parse().ok()),
-    })
+    Ok(value(cursor.skip()?).ok().and_then(|entry| entry.as_token_number()))
 }
 
 fn read_mask(cursor: &mut Cursor, name: &str, out: &mut Vec<u8>) -> Decoded<()> {
@@ -150,11 +159,10 @@ fn read_mask(cursor: &mut Cursor, name: &str, out: &mut Vec<u8>) -> Decoded<()> 
             out.push(digit - b'0');
             return Ok(());
         }
-        let found = cursor.skip()?;
-        out.push(match (found, found.trim_matches('"').parse()) {
-            ("true", _) | (_, Ok(1.0f64)) => 1,
-            ("false", _) | (_, Ok(0.0)) => 0,
-            _ => 2,
+        out.push(match cursor.skip()? {
+            "true" | "1.0" => 1,
+            "false" | "0.0" => 0,
+            other => value(other).map_or(2, |entry| entry.as_mask_entry()),
         });
         Ok(())
     })

@@ -3,15 +3,19 @@
 use std::fmt::Write;
 
 use super::cursor::Cursor;
-use super::lists::{self, TokenLists};
-use super::{entry, names, numbers, records, texts, value};
+use super::lists::{self, TokenLists, entry, numbers};
+use super::values::{gather, items, members, names, texts, value};
 use crate::base::text::{excerpt, push_compact};
-use crate::records::{Choice, Decoded, Extent, FIELDS, Field, FieldName, Lookalike, Numbers, Record, Rules, Value};
+use crate::records::{
+    Choice, Decoded, Extent, FIELDS, Field, FieldName, Lookalike, Numbers, Record, Rules, Sought, Unnamed, Value,
+};
 
 pub(crate) struct Object<'a> {
     text: &'a str,
     /// The JSON of each known field, and under which of its names it was found.
     found: [Option<(&'a str, Choice)>; FIELDS],
+    /// The list that was made for each field with a `*` in its name. `found` has the list that it was made from.
+    gathered: Vec<(Field, String)>,
     lookalikes: Vec<(Lookalike, String, &'a str)>,
     pub(super) lists: TokenLists,
     rules: &'a Rules<'a>,
@@ -24,7 +28,8 @@ impl<'a> Object<'a> {
             return Err(cursor.error("expected an object"));
         }
         let start = cursor.at;
-        let mut object = Self { text: "", found: [None; FIELDS], lookalikes: Vec::new(), lists, rules };
+        let mut object =
+            Self { text: "", found: [None; FIELDS], gathered: Vec::new(), lookalikes: Vec::new(), lists, rules };
         object.read_members(cursor, &mut String::new())?;
         object.text = &cursor.text[start..cursor.at];
         Ok(object)
@@ -53,17 +58,19 @@ impl<'a> Object<'a> {
     /// Moves past the value whose dotted name is `path`.
     fn read_value(&mut self, cursor: &mut Cursor<'a>, path: &mut String) -> Decoded<()> {
         let (rules, first, start) = (self.rules, cursor.peek(), cursor.at);
-        for (field, choice) in rules.fields_named(path) {
-            match self.found[field as usize] {
-                Some((_, held)) if held == choice => return Err(format!("the field {path:?} appears twice").into()),
-                Some((_, held)) if held < choice => continue,
+        let mut is_sought = false;
+        for sought in rules.fields_named(path) {
+            is_sought = true;
+            match self.found[sought.field as usize] {
+                Some((_, held)) if held == sought.choice => {
+                    return Err(format!("the field {path:?} appears twice").into());
+                }
+                Some((_, held)) if held < sought.choice => continue,
                 _ => cursor.at = start,
             }
-            // Null and NaN, which is pandas' null, are no lists.
-            if matches!(first, Some(b'n' | b'N')) || !self.lists.read(field, path, cursor)? {
-                cursor.skip()?;
+            if self.read_sought(cursor, sought)? {
+                self.found[sought.field as usize] = Some((&cursor.text[start..cursor.at], sought.choice));
             }
-            self.found[field as usize] = Some((&cursor.text[start..cursor.at], choice));
         }
 
         let name_length = path.len();
@@ -75,15 +82,64 @@ impl<'a> Object<'a> {
         } else if cursor.at == start {
             cursor.skip()?;
         }
-        if let Some(class) = rules.lookalike(path).filter(|_| self.lookalikes.len() < super::MOST_NAMES) {
-            self.lookalikes.push((class, path.clone(), &cursor.text[start..cursor.at]));
+        if !is_sought {
+            self.note_lookalike(path, &cursor.text[start..cursor.at]);
         }
         Ok(())
     }
 
-    fn json_of(&self, field: Field) -> Option<&'a str> {
-        self.found[field as usize].map(|(json, _)| json)
+    /// Moves past a value that has the name which is `sought`, and says whether the field is there.
+    #[inline]
+    fn read_sought(&mut self, cursor: &mut Cursor<'a>, sought: &Sought) -> Decoded<bool> {
+        let Sought { name, within_items, field, .. } = *sought;
+        match (cursor.peek(), within_items) {
+            (Some(b'['), None) if self.lists.read(field, name, cursor)? => Ok(true),
+            (_, None) => cursor.skip().map(|_| true),
+            (Some(b'['), Some(within)) => {
+                let Some(list) = gather(cursor, within)? else { return Ok(false) };
+                self.lists.read(field, self.rules.fields.source(field), &mut Cursor::new(&list))?;
+                self.gathered.push((field, list));
+                Ok(true)
+            }
+            (_, Some(_)) => Ok(value(cursor.skip()?)? == Value::Null),
+        }
     }
+
+    fn note_lookalike(&mut self, name: &str, json: &'a str) {
+        let likeness = self.rules.likeness(name);
+        let class = match likeness.as_list {
+            _ if !json.starts_with('[') => likeness.as_single,
+            _ if likeness.as_single.is_some() && !json.contains(',') => likeness.as_single,
+            Some(Lookalike::List) if !lists::could_mark_tokens(json) => None,
+            as_list => as_list,
+        };
+        if let Some(class) = class.filter(|_| self.lookalikes.len() < FieldName::MOST) {
+            self.lookalikes.push((class, name.into(), json));
+        }
+    }
+
+    fn gathered(&self, field: Field) -> Option<&str> {
+        self.gathered.iter().find(|(made_for, _)| *made_for == field).map(|(_, list)| list.as_str())
+    }
+
+    #[inline]
+    fn json_of(&self, field: Field) -> Option<&str> {
+        let (json, _) = self.found[field as usize]?;
+        Some(self.gathered(field).unwrap_or(json))
+    }
+}
+
+/// The entries of a list, as records. It ends with the first that cannot be decoded.
+pub(crate) fn records<'a>(json: &'a str, rules: &'a Rules) -> Option<Vec<Decoded<Box<dyn Record + 'a>>>> {
+    let mut cursor = Cursor::new(json);
+    let mut records: Vec<Decoded<Box<dyn Record>>> = Vec::new();
+    if cursor.peek() != Some(b'[') {
+        return None;
+    }
+    let read =
+        cursor.list(|cursor| Object::read(cursor, rules, Default::default()).map(|o| records.push(Ok(Box::new(o)))));
+    records.extend(read.err().map(Err));
+    Some(records)
 }
 
 impl Record for Object<'_> {
@@ -92,9 +148,10 @@ impl Record for Object<'_> {
     }
 
     fn numbers(&self, field: Field) -> Decoded<Numbers<'_>> {
-        match self.lists.get(field) {
+        let json = self.json_of(field).unwrap_or("null");
+        match self.lists.get(field).filter(|_| json.starts_with('[')) {
             Some(list) => Ok(list),
-            None => numbers(self.json_of(field).unwrap_or("null"), field, self.rules.fields.source(field)),
+            None => numbers(json, field, self.rules.fields.source(field)),
         }
     }
 
@@ -117,9 +174,13 @@ impl Record for Object<'_> {
         records(self.json_of(field)?, self.rules)
     }
 
-    fn lookalikes(&self, class: Lookalike) -> Vec<(&str, Decoded<Value<'_>>)> {
-        let of_class = self.lookalikes.iter().filter(|lookalike| lookalike.0 == class);
-        of_class.map(|(_, name, json)| (name.as_str(), value(json))).collect()
+    fn lookalikes(&self) -> Vec<Unnamed<'_>> {
+        self.lookalikes.iter().map(|(class, name, json)| Unnamed { name, class: *class, value: value(json) }).collect()
+    }
+
+    fn lookalike_numbers(&self, name: &str) -> Option<Numbers<'_>> {
+        let (_, _, json) = self.lookalikes.iter().find(|lookalike| lookalike.1 == name)?;
+        lists::any_numbers(json)
     }
 
     fn names(&self) -> Vec<FieldName> {
@@ -129,7 +190,7 @@ impl Record for Object<'_> {
     fn unwrapping_advice(&self) -> Option<String> {
         let student = self.rules.fields.source(Field::Student);
         let is_response = |json: &str| json.starts_with('{') && names(json).iter().any(|found| found.name == student);
-        super::members(self.text).into_iter().find_map(|(key, json)| {
+        members(self.text).into_iter().find_map(|(key, json)| {
             if (key == "0" && is_response(json)) || (key == "columns" && json.contains(&format!("\"{student}\""))) {
                 return Some("In pandas, save with orient=\"records\"".into());
             }
@@ -139,15 +200,16 @@ impl Record for Object<'_> {
     }
 
     fn json(&self, extent: Extent) -> Decoded<String> {
-        let mut padded: Vec<&str> = Vec::new();
-        if extent.length < extent.width {
-            padded.extend(Field::PER_TOKEN.iter().filter_map(|&field| self.json_of(field)));
-            padded.sort_by_key(|list| list.as_ptr());
+        // Each list that has padding, with its entries.
+        let mut padded: Vec<(&str, Vec<&str>)> = Vec::new();
+        for field in Field::PER_TOKEN.into_iter().filter(|_| extent.length < extent.width) {
+            let entries = if self.gathered(field).is_some() { items } else { lists::entry_texts };
+            padded.extend(self.found[field as usize].map(|(list, _)| (list, entries(list))));
         }
+        padded.sort_by_key(|(list, _)| list.as_ptr());
         let (mut out, mut copied) = (String::with_capacity(self.text.len()), 0);
-        for list in padded {
+        for (list, entries) in padded {
             let start = list.as_ptr().addr() - self.text.as_ptr().addr();
-            let entries = lists::entry_texts(list);
             if start >= copied && entries.len() == extent.width {
                 push_compact(&mut out, &self.text[copied..start]);
                 push_compact(&mut out, &format!("[{}]", entries[..extent.length].join(",")));

@@ -8,11 +8,11 @@ use memchr::{memchr, memchr_iter, memchr2, memchr3};
 
 use crate::base::place::At;
 use crate::base::text::excerpt;
-use crate::formats::MAX_RECORD_BYTES;
-use crate::formats::source::Stream;
-use crate::formats::storage::read_error;
+use crate::formats::storage::{Stream, read_error};
 use crate::{Error, Place, Result};
 
+/// The most bytes in one line, or in one object of a JSON array: about five million tokens at full precision.
+pub const MAX_RECORD_BYTES: usize = 256 << 20;
 const BLOCK_BYTES: usize = 1 << 19;
 
 /// Some text, cut into lines or into objects that may span lines.
@@ -30,7 +30,7 @@ enum Shape {
 }
 
 pub(crate) struct Splitter {
-    name: Arc<str>,
+    pub name: Arc<str>,
     stream: Stream,
     /// Data in memory has a record on each line, and its places are rows.
     in_memory: bool,

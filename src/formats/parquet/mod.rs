@@ -9,18 +9,17 @@ pub(super) mod write;
 use std::io::BufReader;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use arrow_array::RecordBatch;
+use arrow_array::{RecordBatch, StructArray};
 use bytes::Bytes;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
 use parquet::basic::{Compression, Type};
 use parquet::file::reader::{ChunkReader, Length};
 
-use super::arrow::{BLOCK_ROWS, columns, guarded};
-use super::column::{Column, Kind};
-use super::row::{self, Paths};
+use super::block::{Block, Blocks};
+use super::panics::catching;
 use super::storage::{Storage, StorageReader, damaged};
-use super::{Block, Blocks};
+use super::table::{Paths, rows_in_block, unread, visit_rows};
 use crate::records::{Field, Role, Rules};
 use crate::{Place, Result};
 
@@ -58,7 +57,7 @@ pub(super) fn blocks<'a>(
     block_tokens: usize,
 ) -> Result<Blocks<'a>> {
     let metadata =
-        guarded(|| ArrowReaderMetadata::load(&storage, Default::default())).map_err(|error| damaged(&name, error))?;
+        catching(|| ArrowReaderMetadata::load(&storage, Default::default())).map_err(|error| damaged(&name, error))?;
     let (needed, groups) = (needed_columns(&metadata, rules), metadata.metadata().num_row_groups());
     if uses_unread_compression(&metadata, &needed) {
         let fault = Place::whole(&name).fault("Parquet's Brotli and LZO compression are not read");
@@ -67,7 +66,7 @@ pub(super) fn blocks<'a>(
     let file = Arc::new(File { name, storage, metadata, needed });
     let mut next_row = 0usize;
     Ok(Box::new((0..groups).flat_map(move |group| -> Blocks<'a> {
-        let group = match guarded(|| RowGroup::open(&file, group, block_tokens)) {
+        let group = match catching(|| RowGroup::open(&file, group, block_tokens)) {
             Ok(group) => Arc::new(group),
             Err(error) => return Box::new(std::iter::once(Err(damaged(&file.name, error)))),
         };
@@ -79,7 +78,7 @@ pub(super) fn blocks<'a>(
                 let start = number * group.block_rows;
                 let count = group.block_rows.min(group.rows - start);
                 let table = group.decode(number, count).map_err(|error| damaged(&group.file.name, error))?;
-                row::visit_all(&group.file.name, &table, first_row + start..first_row + start + count, rules, visit);
+                visit_rows(&group.file.name, first_row + start, &table, 0..count, rules, visit);
                 Ok(())
             });
             Ok(block)
@@ -89,9 +88,8 @@ pub(super) fn blocks<'a>(
 
 /// The columns that the rules may look at. If one that must be there is not, all of them, for the message.
 fn needed_columns(metadata: &ArrowReaderMetadata, rules: &Rules) -> Vec<usize> {
-    let outline = columns(&RecordBatch::new_empty(metadata.schema().clone()));
-    let all = 0..outline.len();
-    let paths = Paths::find(&Column::new(Kind::Struct(outline)), rules);
+    let columns = metadata.schema().fields();
+    let (all, paths) = (0..columns.len(), Paths::find(columns, rules));
     let has = |field: Field| paths.fields[field as usize].is_some();
     if rules.demands.own_fields || rules.demands.role == Role::Trials || rules.expected().any(|field| !has(field)) {
         return all.collect();
@@ -99,8 +97,11 @@ fn needed_columns(metadata: &ArrowReaderMetadata, rules: &Rules) -> Vec<usize> {
     let has_every_state = is_never_null(metadata, rules.fields.source(Field::State));
     let fields = Field::ALL.iter().filter(|&&field| !rules.can_skip(field, has, has_every_state));
     let found = fields.filter_map(|&field| paths.fields[field as usize].as_ref());
-    let roots: Vec<_> = found.chain(paths.lookalikes.iter().map(|(.., path)| path)).map(|path| path[0]).collect();
-    all.filter(|root| roots.contains(root)).collect()
+    // Where every row has the field itself, nothing that looks like it is looked at.
+    let is_settled = |field: Field| is_never_null(metadata, rules.fields.source(field));
+    let lookalikes = paths.lookalikes.iter().filter(|(class, ..)| !is_settled(class.field())).map(|(.., path)| path);
+    let needed: Vec<_> = found.chain(lookalikes).map(|path| path.column).collect();
+    all.filter(|column| needed.contains(column)).collect()
 }
 
 fn uses_unread_compression(metadata: &ArrowReaderMetadata, needed: &[usize]) -> bool {
@@ -111,10 +112,13 @@ fn uses_unread_compression(metadata: &ArrowReaderMetadata, needed: &[usize]) -> 
     })
 }
 
-/// Whether the file's statistics show that this column has no null. One of floats could still have NaN.
+/// Whether the file's statistics show that this column has no null. A float that is not in a list could still be NaN.
 fn is_never_null(metadata: &ArrowReaderMetadata, name: &str) -> bool {
-    let leaf = metadata.parquet_schema().columns().iter().position(|leaf| {
-        leaf.path().string() == name && matches!(leaf.physical_type(), Type::BYTE_ARRAY | Type::INT32 | Type::INT64)
+    let leaf = metadata.parquet_schema().columns().iter().position(|leaf| match leaf.max_rep_level() {
+        0 => {
+            leaf.path().string() == name && matches!(leaf.physical_type(), Type::BYTE_ARRAY | Type::INT32 | Type::INT64)
+        }
+        _ => leaf.path().parts()[0] == name,
     });
     let mut groups = metadata.metadata().row_groups().iter();
     leaf.is_some_and(|leaf| {
@@ -141,7 +145,7 @@ impl Decoder {
     fn take(&self, number: usize) -> Result<Option<RecordBatch>, String> {
         let next = self.next.lock().unwrap_or_else(PoisonError::into_inner);
         let mut next = self.moved.wait_while(next, |next| next.0 < number).unwrap_or_else(PoisonError::into_inner);
-        let batch = guarded(|| next.1.next().transpose());
+        let batch = catching(|| next.1.next().transpose());
         next.0 += 1;
         self.moved.notify_all();
         batch
@@ -154,8 +158,7 @@ impl RowGroup {
         let rows = usize::try_from(group.num_rows())?;
         let is_needed = |&leaf: &usize| file.needed.contains(&schema.get_column_root_idx(leaf));
         let values = (0..schema.num_columns()).filter(is_needed).map(|leaf| group.column(leaf).num_values()).max();
-        let row_tokens = usize::try_from(values.unwrap_or(0))? / rows.max(1);
-        let block_rows = (block_tokens / row_tokens.max(1)).clamp(1, BLOCK_ROWS);
+        let block_rows = rows_in_block(block_tokens, usize::try_from(values.unwrap_or(0))?, rows);
         let decoder = |&root: &usize| {
             let reader =
                 ParquetRecordBatchReaderBuilder::new_with_metadata(file.storage.clone(), file.metadata.clone())
@@ -170,15 +173,22 @@ impl RowGroup {
     }
 
     /// The block of this `number`, which has `count` rows. Every earlier block must have been started.
-    fn decode(&self, number: usize, count: usize) -> Result<Column, String> {
+    fn decode(&self, number: usize, count: usize) -> Result<StructArray, String> {
         // Each decoder is visited even after an error, or the next block would wait for it for ever.
         let batches: Vec<_> = self.decoders.iter().map(|decoder| decoder.take(number)).collect();
-        let fields = self.file.metadata.schema().fields().iter();
-        let mut table: Vec<_> = fields.map(|field| (field.name().clone(), Column::unread())).collect();
-        for (&root, batch) in self.file.needed.iter().zip(batches) {
-            let decoded = batch?.filter(|batch| batch.num_rows() == count).and_then(|batch| columns(&batch).pop());
-            table[root] = decoded.ok_or("a column has fewer rows than its row group")?;
+        let (mut decoded, mut fields, mut arrays) = (batches.into_iter(), Vec::new(), Vec::new());
+        for (root, field) in self.file.metadata.schema().fields().iter().enumerate() {
+            let (field, array) = if self.file.needed.binary_search(&root).is_ok() {
+                let batch = decoded.next().transpose()?.flatten().filter(|batch| batch.num_columns() == 1);
+                let batch = batch.filter(|batch| batch.num_rows() == count);
+                let batch = batch.ok_or("a column has fewer rows than its row group")?;
+                (batch.schema_ref().field(0).clone(), batch.column(0).clone())
+            } else {
+                unread(field.name(), count, "the column was not read")
+            };
+            fields.push(field);
+            arrays.push(array);
         }
-        Ok(Column::new(Kind::Struct(table)))
+        StructArray::try_new_with_length(fields.into(), arrays, None, count).map_err(|error| error.to_string())
     }
 }

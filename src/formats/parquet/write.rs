@@ -4,7 +4,7 @@
 //! the columns' types, and once for their values. A field whose values have no one type becomes a column of JSON text.
 
 use std::collections::HashMap;
-use std::io::{self, BufRead, BufReader, Seek};
+use std::io::{self, BufRead, BufReader, Seek, Write};
 use std::sync::Arc;
 
 use arrow_array::types::{ArrowPrimitiveType, Float64Type, Int64Type, UInt64Type};
@@ -18,9 +18,8 @@ use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 use tempfile::SpooledTempFile;
 
-use crate::formats::arrow::JSON_TYPE;
 use crate::formats::json::{self, Cursor};
-use crate::formats::output::Sink;
+use crate::formats::table::{JSON_TYPE, extension_field};
 
 /// The bytes of JSON that are converted at a time, and the bytes of Parquet in a row group.
 const BATCH_BYTES: usize = 8 << 20;
@@ -31,11 +30,11 @@ const MOST_DEPTH: usize = 16;
 
 pub(crate) struct ParquetOutput {
     pub lines: SpooledTempFile,
-    sink: Sink,
+    sink: Box<dyn Write + Send>,
 }
 
 impl ParquetOutput {
-    pub fn new(sink: Sink) -> Self {
+    pub fn new(sink: Box<dyn Write + Send>) -> Self {
         Self { lines: tempfile::spooled_tempfile(BATCH_BYTES), sink }
     }
 
@@ -175,11 +174,7 @@ impl Shape {
             }
             // Parquet has no struct without fields.
             Self::Object(ref keys) if !keys.shapes.is_empty() => Arc::new(keys.array(&values)),
-            _ => {
-                let extension = HashMap::from([("ARROW:extension:name".to_owned(), JSON_TYPE.to_owned())]);
-                let field = Field::new(name, DataType::Utf8, true).with_metadata(extension);
-                return (field, Arc::new(StringArray::from(values)));
-            }
+            _ => return (extension_field(name, DataType::Utf8, JSON_TYPE), Arc::new(StringArray::from(values))),
         };
         (Field::new(name, array.data_type().clone(), true), array)
     }
