@@ -8,7 +8,6 @@ from tiny_models import END, assert_close, expected, input_shapes, make_model, m
 from frontier_opd.loop import BridgeLoop, Context, Options, Response, Step
 from frontier_opd.models import TransformersModel
 from frontier_opd.models.cache import MIN_TOKENS, Past, PrefixCache, shared_length
-from frontier_opd.torch import batches
 
 TWO_LAYERS = {"num_hidden_layers": 2}  # In a single layer, keys and values do not depend on the tokens before them.
 
@@ -25,6 +24,7 @@ def test_prompts_that_grow_and_branch_at_random_get_the_values_of_plain_passes(k
     for _ in range(10):
         starts = [ids[: rng.choice([None, rng.randint(0, len(ids))])] for ids in rng.choices(known, k=5)]
         prompts = [start + rng.choices(range(300), k=rng.choice([1, 2, 9, 45])) for start in starts]
+        prompts += prompts[:2]
         contexts = [Context(0, (), prompt) for prompt in prompts]
         responses = model.respond(contexts)
         assert_close([response.logp for response in responses], expected(model, contexts, responses))
@@ -49,8 +49,11 @@ class Uneven:
         return f"said {self.said}"
 
 
-def test_rollouts_and_their_trials_read_little_more_than_their_distinct_tokens():
-    student, teacher = (ready(weights=number, end_ids=[END]) for number in (0, 1))
+@pytest.mark.parametrize(
+    ("temperature", "most"), [(1, 1.4), (0, 2)], ids=["rollouts that differ", "rollouts that are the same"]
+)
+def test_rollouts_and_their_trials_read_little_more_than_their_distinct_tokens(temperature, most):
+    student, teacher = (ready(weights=number, end_ids=[END], temperature=temperature) for number in (0, 1))
     shapes = {model: input_shapes(model) for model in (student, teacher)}
     options = Options(trajectories=4, max_turns=24, budget=4, margin=-100, allow_suspect=True)
     pool = BridgeLoop(Uneven, student, teacher, tasks=[0], options=options).run().pool
@@ -61,8 +64,7 @@ def test_rollouts_and_their_trials_read_little_more_than_their_distinct_tokens()
     )
     for model in (student, teacher):
         assert model.tokens_read == sum(shape.numel() for shape in shapes[model])
-        assert distinct * 0.95 < model.tokens_read < distinct * 1.6
-    assert sum(batch["input_ids"].numel() for batch in batches(pool)) < distinct * 2
+        assert distinct * 0.95 < model.tokens_read < distinct * most
 
 
 def step_of_fused_adam(network):

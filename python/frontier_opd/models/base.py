@@ -126,8 +126,9 @@ class TokenModel(ABC):
         self._run_seed = self._draw_seed()
 
     def end_run(self) -> None:
-        """Forget the run."""
+        """Forget the run's seed and its observations."""
         self._run_seed = None
+        self._codec.encode_cached.cache_clear()
 
     def prompt_ids(self, contexts: Sequence[Context[Any]]) -> list[list[int]]:
         """Return what the model reads before each response."""

@@ -54,12 +54,13 @@ class Batch:
         """Read the new tokens, and return the outputs after each row's last."""
         return self.read(range(len(self._padding)), [-1] * len(self._padding))
 
-    def append(self, tokens: dict[int, int]) -> None:
-        """Give each of these rows one more token to read, and drop the other rows."""
-        if len(tokens) < len(self._padding):
-            self._cache.batch_select_indices(torch.tensor(list(tokens)))
-            self._padding = [self._padding[row] for row in tokens]
-        self._unread = torch.tensor(list(tokens.values()))[:, None]
+    def extend(self, steps: Sequence[tuple[int, int]]) -> None:
+        """Make a new row of each pair of a row and its next token. A row may be in several pairs, or in none."""
+        rows = [row for row, _ in steps]
+        if rows != list(range(len(self._padding))):
+            self._cache.batch_select_indices(torch.tensor(rows))
+            self._padding = [self._padding[row] for row in rows]
+        self._unread = torch.tensor([token for _, token in steps])[:, None]
         self._columns += 1
 
     def past(self, row: int) -> Past:

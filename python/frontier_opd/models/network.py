@@ -29,6 +29,12 @@ class Outputs(NamedTuple):
     hidden: torch.Tensor | None
     """What the output layer was given. It is None for a model that uses the layer's weights without calling it."""
 
+    def select(self, rows: list[int]) -> Outputs:
+        """Return these rows, which may repeat."""
+        if rows == list(range(len(self.logits))):
+            return self
+        return Outputs(self.logits[rows], None if self.hidden is None else self.hidden[rows])
+
 
 class Network:
     """Runs a model with logits at the wanted positions only, and counts the tokens that it reads."""
@@ -163,11 +169,12 @@ class Network:
         """Return a value that changes when the model's weights, its active adapters or the autocast type do."""
         device_type = self.model.device.type
         marks: list[object] = [torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)]
-        samples = defaultdict(list)
+        weights, samples = [], defaultdict(list)
         for module in self.model.modules():
+            weights += [weight for weight in module._parameters.values() if weight is not None]
             if isinstance(getattr(type(module), "disable_adapters", None), property):  # It is a layer of PEFT.
                 marks.append(repr((module.disable_adapters, module.active_adapters, vars(module).get("scaling"))))
-        for weight in self.model.parameters():
+        for weight in weights:
             marks.append((id(weight), None if weight.is_inference() else weight._version))
             # Fused optimizers and writes to `.data` leave the version as it is, so some values are compared too.
             if type(weight) is torch.nn.Parameter and not weight.is_meta:

@@ -37,7 +37,7 @@ class Template:
         # Some tokenizers do not flag their template's tokens as special. DeepSeek's role markers are among those.
         source = str(tokenizer.chat_template)
         self._control = Markers([*codec.special.texts, *(text for text in codec.added.values() if text in source)])
-        self._escape_observation = lru_cache(8192)(self._control.escape)
+        self._escape_observation = lru_cache(4096)(self._control.escape)
 
         header = self._try(_ASKED).partition(_QUESTION)[2]
         before, _, after = self._try([*_ANSWERED, _FOLLOW_UP]).partition(_ANSWER)
@@ -79,15 +79,15 @@ class Template:
             rest = None if body is None else self._after_response(text, self._codec.decode(body), followers)
             if body is None or rest is None:
                 pending += header + text
-                is_one_turn &= index == len(texts) - 1
+                is_one_turn = is_one_turn and index == len(texts) - 1
             else:
                 prompt += self._encode(pending + header + self._space_after[header], bool(prompt), is_one_turn)
                 prompt += body
                 pending, is_one_turn = rest, True
-        return [*prompt, *self._encode(pending, bool(prompt), is_one_turn)]
+        return [*prompt, *self._encode(pending, bool(prompt), is_one_turn and bool(prompt))]
 
     def _encode(self, text: str, follows_text: bool, is_one_turn: bool) -> tuple[int, ...]:
-        """A turn's text comes again in every later prompt. A whole rewritten history does not, so it is not kept."""
+        """A turn's text comes again in every later prompt. Other text may never come again, so it is not kept."""
         return (self._codec.encode_cached if is_one_turn else self._codec.encode)(text, follows_text)
 
     def _after_response(self, text: str, said: str, followers: tuple[str, ...]) -> str | None:

@@ -54,8 +54,8 @@ class Codec:
         """The text of each token that the tokenizer picks out before it splits the rest into words."""
         self.special = Markers(entry.content for entry in added.values() if entry.special)
         # Each turn's prompt repeats the pieces of the turns before it.
-        self.encode_cached = lru_cache(8192)(self.encode)
-        self.decode = lru_cache(8192)(self._decode)
+        self.encode_cached = lru_cache(4096)(self.encode)
+        self.decode = lru_cache(4096)(self._decode)
 
     def encode(self, text: str, follows_text: bool = False) -> tuple[int, ...]:
         """Return the tokens of a text, which may be escaped."""

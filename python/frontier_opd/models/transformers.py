@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,6 +18,8 @@ from .ends import UNCLEAR
 from .network import Network, Outputs, logprobs, where_kernels_run
 from .passes import Pass
 from .sampler import Draft, Sampler
+
+Value = TypeVar("Value", bound=Hashable)
 
 
 class TransformersModel(TokenModel):
@@ -105,17 +107,24 @@ class TransformersModel(TokenModel):
         return [*within_budget(together, lengths, self._batch_tokens), *alone]
 
     def _write_from_cache(self, drafts: list[Draft]) -> None:
-        """Write the responses, reading only the tokens that the cache lacks."""
-        prompts = [draft.request.prompt for draft in drafts]
+        """Write the responses, reading only the tokens that the cache lacks.
+
+        A confident model's rollouts are often the same for many turns. Drafts share a row for as long as they agree.
+        """
+        distinct, rows = _number_distinct([tuple(draft.request.prompt) for draft in drafts])
+        prompts = list(map(list, distinct))
         batch = Batch(self._network, prompts, self._catch_up(prompts))
-        while drafts:
-            self._sampler.advance(drafts, batch.read_to_end())
-            for row, draft in enumerate(drafts):
+        while True:
+            self._sampler.advance(drafts, batch.read_to_end().select(rows))
+            for row, draft in zip(rows, drafts, strict=True):
                 if draft.is_done:
                     self._keep(draft.request.prompt + draft.ids[:-1], batch, row)
-            if next_tokens := {row: draft.ids[-1] for row, draft in enumerate(drafts) if not draft.is_done}:
-                batch.append(next_tokens)
-            drafts = [drafts[row] for row in next_tokens]
+            steps = [(row, draft.ids[-1]) for row, draft in zip(rows, drafts, strict=True) if not draft.is_done]
+            if not steps:
+                return
+            drafts = [draft for draft in drafts if not draft.is_done]
+            distinct_steps, rows = _number_distinct(steps)
+            batch.extend(distinct_steps)
 
     def _catch_up(self, prompts: list[list[int]]) -> list[Past]:
         """Return a past for each prompt, such that all have about as many tokens left to read.
@@ -139,8 +148,7 @@ class TransformersModel(TokenModel):
 
         def choose(outputs: Outputs) -> list[int | None]:
             rows = [row for row, draft in enumerate(drafts) if not draft.is_done]
-            hidden = None if outputs.hidden is None else outputs.hidden[rows]
-            self._sampler.advance([drafts[row] for row in rows], Outputs(outputs.logits[rows], hidden))
+            self._sampler.advance([drafts[row] for row in rows], outputs.select(rows))
             return [None if draft.is_done else draft.ids[-1] for draft in drafts]
 
         inputs = pad([draft.request.prompt for draft in drafts], "left")
@@ -218,3 +226,10 @@ class TransformersModel(TokenModel):
     def _keep(self, ids: list[int], batch: Batch, row: int) -> None:
         if len(ids) >= MIN_TOKENS:
             self._cache.keep(ids, batch.past(row))
+
+
+def _number_distinct(values: Sequence[Value]) -> tuple[list[Value], list[int]]:
+    """Return the distinct values, and the place of each value among them."""
+    places: dict[Value, int] = {}
+    numbers = [places.setdefault(value, len(places)) for value in values]
+    return list(places), numbers
