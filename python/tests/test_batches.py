@@ -64,8 +64,8 @@ def test_accumulating_gives_the_gradient_of_one_whole_batch():
         for batch in micro_batches:
             logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
             logp = token_logprobs(logits, batch["target_ids"], batch["mask"])
-            loss = opd_loss(logp, batch["old_logp"], batch["teacher_logp"], batch["mask"])
-            (loss * batch["mask"].sum() / batch.get("total_tokens", batch["mask"].sum())).backward()
+            saved = batch["old_logp"], batch["teacher_logp"], batch["mask"]
+            opd_loss(logp, *saved, total_tokens=batch.get("total_tokens")).backward()
         return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
     torch.testing.assert_close(gradient(batches(pool, max_tokens=24)), gradient([collate(pool)]), rtol=1e-4, atol=1e-6)
@@ -101,3 +101,11 @@ def test_faults_are_raised_by_the_call_and_not_by_the_first_batch():
         batches([turn(random.Random(0), [], [2])])
     with pytest.raises(ValueError, match="max_tokens must be an integer of 1 or more, not 0"):
         batches([], max_tokens=0)
+
+
+@pytest.mark.parametrize("mask", [[0, 1], ["0", "1"], [[0], [1]], [[0, 1]]])
+def test_every_form_of_mask_that_the_readers_take_trains_the_token_that_they_score(mask):
+    row = turn(random.Random(0), [9], [3, 4], mask)
+    for batch in (collate([row]), *batches([row])):
+        assert batch["target_ids"][batch["mask"]].tolist() == [4]
+        assert batch["old_logp"][batch["mask"]].tolist() == pytest.approx(row["student_logp"][1:])

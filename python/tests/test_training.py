@@ -90,7 +90,7 @@ def test_a_row_that_was_skipped_as_invalid_is_all_masked(invalid):
 
 
 def test_masks_and_lengths_are_read_as_the_commands_read_them():
-    assert collate([row([5], [1, 2], lengths=1)])["mask"].tolist() == [[True, False, False]]
+    assert collate([row([5], [1, 2], lengths=1)])["mask"].tolist() == [[True, False]]
     rows = [row([5], [1, 2], extra={"loss_mask": [0, 1]})]
     with pytest.raises(ValueError, match=r"extra\.loss_mask"):
         collate(rows)
@@ -110,7 +110,7 @@ def test_a_bridge_is_never_batched_under_the_teachers_prompt():
         ([], "no rows"),
         ([row(None, [1])], "row 0 has no student_prompt_ids"),
         ([row([], [1])], "empty prompt"),
-        ([row([5], [1], token_ids=None)], "row 0 has no token_ids"),
+        ([row([5], [1], token_ids=None)], "row 0: it has no token_ids"),
         ([row([5], [1], token_ids=[1, 2])], "2 token_ids for 1 log-prob"),
         ([row([5], [1], mask=[2])], "neither 0 nor 1"),
     ],

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import Status, read_rollouts
-from .._columns import field_of
+from .. import read_rollouts
 
 MAX_PADDING_SHARE = 0.1
 """A micro-batch takes no further row once that would make more than this share of its positions padding."""
@@ -28,8 +27,8 @@ class _Turn:
     response: NDArray[np.int64]
     positions: NDArray[np.int64]
     """The positions whose logits predict the active tokens. The prompt's last one predicts the response's first."""
-    old_logp: NDArray[np.floating[Any]]
-    teacher_logp: NDArray[np.floating[Any]]
+    old_logp: NDArray[np.float64]
+    teacher_logp: NDArray[np.float64]
 
     def token_bytes(self) -> bytes:
         """Return the ids of the prompt and then the response, as bytes, which Python sorts and compares quickly."""
@@ -193,23 +192,18 @@ def _tensors(lines: Sequence[_Line], pad_token_id: int) -> dict[str, torch.Tenso
 def _read_turns(rows: Sequence[Mapping[str, Any]], fields: Mapping[str, str] | None) -> list[_Turn]:
     if not rows:
         return []
-    fields = fields or {}
     prompts = [_student_prompt(row, number) for number, row in enumerate(rows)]
-    # The readers know what a valid row is, and refuse a mask under a name that they were not told.
-    read = read_rollouts(rows, needs="scores", fields=fields, on_invalid="skip").scores
+    # The readers know what a valid row is and which of its tokens are active.
+    tokens = read_rollouts(rows, needs="scores", fields=fields, on_invalid="skip", keep_tokens=True).tokens
+    assert tokens is not None
     turns = []
-    for number, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
-        response, student, teacher, mask = (
-            field_of(row, fields.get(name, name)) for name in ("token_ids", "student_logp", "teacher_logp", "mask")
+    for number, prompt in enumerate(prompts):
+        response = tokens.response_ids[tokens.response_offsets[number] : tokens.response_offsets[number + 1]]
+        active = slice(tokens.offsets[number], tokens.offsets[number + 1])
+        positions = len(prompt) - 1 + tokens.positions[active]
+        turns.append(
+            _Turn(number, prompt, response, positions, tokens.student_logp[active], tokens.teacher_logp[active])
         )
-        if response is None:
-            raise ValueError(f"row {number} has no token_ids")
-        if len(response) != len(student):
-            raise ValueError(f"row {number} has {len(response)} token_ids for {len(student)} log-probs")
-        unmasked = np.arange(len(response)) if mask is None else np.flatnonzero(mask)
-        active = unmasked[: read.tokens[number] if read.status[number] == Status.OK else 0]
-        logp = [np.array([side[token] for token in active], np.float32) for side in (student, teacher)]
-        turns.append(_Turn(number, prompt, np.asarray(response, np.int64), len(prompt) - 1 + active, *logp))
     return turns
 
 
