@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ def logit_scores(
 
 def _logprobs(
     call: Call,
-    models: list[tuple[_native.Array, float, str | None]],
+    models: Sequence[tuple[_native.Array, float, str | None]],
     ids: ArrayLike,
     mask: ArrayLike,
     on_invalid: OnInvalid,

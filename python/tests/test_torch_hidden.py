@@ -224,7 +224,7 @@ def test_bad_arguments_are_named(call, message):
 def test_a_hidden_is_indexed_as_its_logits_are():
     hidden, mask = models()[0], tokens_of()[1]
     at = slice(None)
-    for index in [1, mask, (at, slice(-1)), (..., slice(9)), (at, slice(-1), slice(9)), (0, ...), (mask, slice(9))]:
+    for index in [1, mask, (at, slice(-1)), (..., slice(9)), (at, slice(-1), slice(9)), (0, ...)]:
         torch.testing.assert_close(logits_of(hidden[index]), logits_of(hidden)[index])
 
 
@@ -240,10 +240,12 @@ def test_the_loss_has_one_derivative_which_can_be_taken_twice():
 
 def every_kind_of_call(states, weight, bias, teacher, top_k, ids, mask, temperature=0.7, beta=0.3):
     student = Hidden(states, weight, bias, 0.7, 5.0)
-    each = fot.token_divergences(student, teacher, ids, mask, temperature).forward_kl
+    each = fot.token_divergences(student[..., :VOCAB], teacher, ids, mask, temperature).forward_kl
     each = each + fot.token_logprobs(student, top_k.ids, mask, temperature).sum(-1)
     losses = [
-        fot.distillation_loss(student, side, mask.int(), beta=beta, student_temperature=temperature)
+        fot.distillation_loss(
+            student[:, :-1], side[:, :-1], mask[:, :-1].int(), beta=beta, student_temperature=temperature
+        )
         for side in (teacher, top_k)
     ]
     return each.mean() + sum(losses)

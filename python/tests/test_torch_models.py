@@ -65,6 +65,15 @@ def test_lora_is_right_in_the_layers_and_refused_on_the_head():
         Hidden.of(with_lora("lm_head"), IDS)
 
 
+def test_a_compiled_model_gives_both_its_logits_and_a_hidden():
+    torch.compiler.reset()
+    model = torch.compile(make("cohere"), backend="eager")
+    for step in range(2):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            logits, hidden = model(IDS, use_cache=False).logits, Hidden.of(model, IDS, use_cache=False)
+        torch.testing.assert_close(logits_of(hidden).float(), logits)
+
+
 def test_under_autocast_it_multiplies_what_the_head_would():
     model = make()
     with torch.autocast("cpu", torch.bfloat16):

@@ -19,7 +19,7 @@ Tokens: TypeAlias = tuple[Tensor, ...]
 """The places of a chunk's tokens in the batch: one index for each axis but the last."""
 
 # Products of 256 rows keep a CPU busy, and a GPU needs thousands. At a vocabulary of 151,936, these give 294 and 2,355.
-DEFAULT_CHUNK_BYTES = {"cpu": 512 << 20, "cuda": 4 << 30}
+_CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES = 512 << 20, 4 << 30
 _WIDENED_BLOCK_VALUES = 1 << 22
 _LARGEST_HALF_GRADIENT = 2.0**14
 
@@ -27,7 +27,8 @@ _LARGEST_HALF_GRADIENT = 2.0**14
 def split(selected: Tensor, row_bytes: int, chunk_bytes: int | None) -> list[Tokens]:
     """The selected tokens, in chunks of nearly equal size that each fit `chunk_bytes`. The first is the largest."""
     places = selected.nonzero()
-    most_rows = max(1, (chunk_bytes or DEFAULT_CHUNK_BYTES[selected.device.type]) // row_bytes)
+    chunk_bytes = chunk_bytes or (_CPU_CHUNK_BYTES if selected.is_cpu else _GPU_CHUNK_BYTES)
+    most_rows = max(1, chunk_bytes // row_bytes)
     chunks = -(-len(places) // most_rows)
     return [tuple(chunk.unbind(1)) for chunk in places.tensor_split(chunks)] if chunks else []
 
@@ -127,7 +128,7 @@ def source_of(side: Tensor | Hidden, wanted: Sequence[bool] = (False,) * 3) -> C
 
 def _multiplies_halves_into_float32(device: torch.device) -> bool:
     """torch can from 2.8, on CUDA only. Elsewhere the operands are widened first."""
-    return device.type == "cuda" and "dtype_out" in torch.ops.aten.addmm.overloads()
+    return device.type == "cuda" and hasattr(torch.ops.aten.addmm, "dtype_out")
 
 
 def _product(left: Tensor, right: Tensor, scale: float, output: Tensor, add: bool) -> None:

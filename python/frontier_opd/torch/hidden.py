@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -81,12 +81,12 @@ class Hidden:
         axes = sum(_axes_taken(part) for part in parts)
         has_ellipsis = any(part is Ellipsis for part in parts)
         if parts[-1] is Ellipsis or not (has_ellipsis or axes == self.states.dim()):
-            return replace(self, states=self.states[parts])
+            return Hidden(self.states[parts], self.weight, self.bias, self.scale, self.softcap)
         *tokens, vocab = parts
         if not isinstance(vocab, slice):
             raise IndexError("the last axis of a Hidden, its vocabulary, takes only a slice")
         bias = None if self.bias is None else self.bias[vocab]
-        return replace(self, states=self.states[(*tokens, slice(None))], weight=self.weight[vocab], bias=bias)
+        return Hidden(self.states[(*tokens, slice(None))], self.weight[vocab], bias, self.scale, self.softcap)
 
 
 def _axes_taken(part: Any) -> int:

@@ -55,7 +55,7 @@ class Job:
             if self.ids_per_token is not None:
                 results.zero_()
             for tokens, rows in self._chunks(active, vocabulary, chunks.source_of(self.student)):
-                in_planes = (slice(None), *tokens)
+                in_planes = _in_planes(tokens)
                 results[in_planes], notes[in_planes] = row_pass.forward(rows)
         else:
             results, notes = row_pass.forward(self._whole_rows(active))
@@ -74,7 +74,7 @@ class Job:
         student, room = chunks.source_of(self.student, wanted), chunks.Room(self.student)
         is_used = is_active(notes) & (weights != 0).any(0)
         for tokens, rows in self._chunks(is_used, vocabulary, student):
-            in_planes = (slice(None), *tokens)
+            in_planes = _in_planes(tokens)
             row_pass.backward(rows, notes[in_planes], weights[in_planes], room.take(tokens))
             student.take_back(tokens, room.take(tokens))
         return self._completed(student.gradients, vocabulary)
@@ -158,6 +158,11 @@ class Job:
         response, token = place_of_first(failed)
         whose = "" if side is None else f"{side} "
         raise InvalidResponseError(f"response {response}, token {token}: {whose}{cause}", response, token, side)
+
+
+def _in_planes(tokens: chunks.Tokens) -> tuple[slice | Tensor, ...]:
+    """The index of the tokens' entries in every plane."""
+    return slice(None), *tokens
 
 
 def loss_plane(beta: float) -> int:

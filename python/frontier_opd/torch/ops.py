@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.fx.experimental import symbolic_shapes
 
 from .._arrays import OnInvalid
 from .hidden import Hidden
 from .job import Job, loss_plane
-from .registry import define
+from .registry import HAS_WAITING_TAG, define
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -62,8 +61,6 @@ _ARGUMENTS = (
 )
 _COUNT = len(Arguments._fields)
 _STUDENT_TENSORS = 3
-_TENSORS = Arguments._fields.index("scheduled")
-_CAN_TELL_CONSTANTS = hasattr(symbolic_shapes, "has_static_value") and hasattr(torch.Tag, "cudagraph_unsafe")
 
 
 def planes(
@@ -77,14 +74,13 @@ def planes(
     set_apart: bool = False,
 ) -> Tensor:
     """The results of the pass that these arguments call for, differentiable in the student."""
-    arguments = _flatten(student, teacher, ids, options, beta, set_apart)
     is_plain = isinstance(student, Tensor) and not isinstance(teacher, Hidden) and options.group is None
     has_one_id = ids is None or ids.dim() < len(student.shape)
-    is_native = is_plain and has_one_id and not arguments.is_mixture
-    if is_native and arguments.skip_invalid and _are_constants(arguments.scheduled):
-        results: Tensor = torch.ops.frontier_opd.forward.no_wait(*arguments, mask)[0]
-    else:
-        results = torch.ops.frontier_opd.forward.default(*_scheduled_as_tensor(arguments), mask)[0]
+    is_native = is_plain and has_one_id and not 0 < beta < 1
+    scheduled = [options.student_temperature, options.teacher_temperature, beta]
+    waits = not (is_native and skips_invalid(options.on_invalid) and _are_constants(scheduled))
+    op = torch.ops.frontier_opd.forward.default if waits else torch.ops.frontier_opd.forward.no_wait
+    results: Tensor = op(*_flatten(student, teacher, ids, options, beta, set_apart, waits), mask)[0]
     return results
 
 
@@ -92,7 +88,7 @@ def loss(
     student: Hidden, teacher: Tensor | Hidden, mask: Tensor, token_weights: Tensor, beta: float, options: Options
 ) -> Tensor:
     """The weighted sum of the divergence. Its gradients are taken at once, while each chunk's logits are at hand."""
-    arguments = _scheduled_as_tensor(_flatten(student, teacher, None, options, beta, False))
+    arguments = _flatten(student, teacher, None, options, beta, set_apart=False, waits=True)
     wanted = [
         torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
         for tensor in (student.states, student.weight, student.bias)
@@ -115,7 +111,9 @@ def _flatten(
     options: Options,
     beta: float,
     set_apart: bool,
-) -> Arguments:
+    waits: bool,
+) -> list[Any]:
+    """The values of `Arguments`, in order."""
     student_tensors, student_head = _flatten_side(student)
     teacher_tensors, teacher_head = _flatten_side(teacher)
     for tensor in student_tensors:
@@ -124,11 +122,12 @@ def _flatten(
             raise NotImplementedError("frontier_opd's ops have no forward-mode derivative")
     if options.chunk_bytes is not None and options.chunk_bytes <= 0:
         raise ValueError(f"chunk_bytes must be positive, not {options.chunk_bytes}")
-    flat: list[Any] = [
+    scheduled = [options.student_temperature, options.teacher_temperature, beta]
+    return [
         *student_tensors,
         *(None if tensor is None else tensor.detach() for tensor in teacher_tensors),
         ids,
-        [options.student_temperature, options.teacher_temperature, beta],
+        _as_tensor(scheduled) if waits else scheduled,
         student_head + teacher_head,
         True if 0 < beta < 1 else False,  # noqa: SIM210 - under torch.compile, only a branch gives a plain bool.
         set_apart,
@@ -136,7 +135,6 @@ def _flatten(
         options.chunk_bytes,
         skips_invalid(options.on_invalid),
     ]
-    return Arguments(*flat)
 
 
 def _flatten_side(side: Tensor | Hidden | None) -> tuple[list[Tensor | None], list[float]]:
@@ -149,14 +147,17 @@ def _are_constants(numbers: list[float]) -> bool:
     """Whether these are fixed for the graph that is being compiled, if any."""
     if not torch.compiler.is_compiling():
         return True
-    return _CAN_TELL_CONSTANTS and all(symbolic_shapes.has_static_value(number) for number in numbers)
+    if not HAS_WAITING_TAG:
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # Slow to import, unless compiling.
+
+    return all(has_static_value(number) for number in numbers)
 
 
-def _scheduled_as_tensor(arguments: Arguments) -> list[Any]:
+def _as_tensor(numbers: list[float]) -> Tensor:
     # A product with a tensor is what torch.compile can do with a float without fixing its value.
     one = torch.ones((), dtype=torch.float64, device="cpu")
-    scheduled = torch.stack([one * number for number in arguments.scheduled])
-    return [*arguments[:_TENSORS], scheduled, *arguments[_TENSORS + 1 :]]
+    return torch.stack([one * number for number in numbers])
 
 
 def _job(flat: Sequence[Any], is_fake: bool = False) -> Job:

@@ -260,10 +260,11 @@ class Mixture:
         parts = self.room[:, : len(rows.student)]
         if rows is not self.mixed_rows:
             sides = [
-                (rows.student, rows.student_temperature, 1 - self.beta, *normalisers[:2, :, None]),
-                (rows.teacher, rows.teacher_temperature, self.beta, *normalisers[2:, :, None]),
+                (rows.student, rows.student_temperature, 1 - self.beta),
+                (rows.teacher, rows.teacher_temperature, self.beta),
             ]
-            for part, (logits, temperature, proportion, reference, log_sum) in zip(parts, sides, strict=True):
+            for side, (logits, temperature, proportion) in enumerate(sides):
+                part, (reference, log_sum) = parts[side], normalisers[2 * side : 2 * side + 2, :, None]
                 torch.sub(logits, reference, out=part)
                 torch.add(math.log(proportion) - log_sum, part, alpha=1 / temperature, out=part)
             torch.logaddexp(parts[0], parts[1], out=parts[0])

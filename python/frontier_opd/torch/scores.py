@@ -30,7 +30,8 @@ def response_scores(
     if lengths is not None and offsets is None and student.dim() == 1:
         is_integer = not lengths.is_floating_point() and lengths.dtype != torch.bool
         if lengths.device == student.device and lengths.dim() == 1 and is_integer:
-            lengths, offsets = None, torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0))
+            offsets = torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0))
+            lengths = None
         else:
             waits = True  # They are checked and summed on the host.
     op = torch.ops.frontier_opd.response_scores

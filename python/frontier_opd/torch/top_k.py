@@ -7,7 +7,7 @@ the student's row gives its log-probs of those. The rest is arithmetic on `[toke
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -69,10 +69,10 @@ class TopK:
 
     def to(self, device: torch.device | str) -> TopK:
         """The same on another device."""
-        return replace(self, ids=self.ids.to(device), logp=self.logp.to(device))
+        return TopK(self.ids.to(device), self.logp.to(device), self.tail)
 
     def __getitem__(self, index: Any) -> TopK:
-        return replace(self, ids=self.ids[index], logp=self.logp[index])
+        return TopK(self.ids[index], self.logp[index], self.tail)
 
 
 class _Outcomes(NamedTuple):
