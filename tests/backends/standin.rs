@@ -261,7 +261,9 @@ fn both_passes_over_logits_can_be_captured() {
         }
         // The reverse KL gives a quarter of ln 3, the forward KL 1/2 - 1/4, and the entropy is at its peak.
         let slope = (3f32.ln() + 1.0) / 4.0;
-        approx::assert_abs_diff_eq!(stream.download::<f32>(gradient).unwrap()[..], [slope, -slope], epsilon = 1e-4);
+        // The log-sum-exp adds each entry's probability.
+        let expected = [0.5 + slope, 0.5 - slope];
+        approx::assert_abs_diff_eq!(stream.download::<f32>(gradient).unwrap()[..], expected, epsilon = 1e-4);
     });
 }
 
