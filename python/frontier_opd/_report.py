@@ -17,13 +17,14 @@ from ._inputs import Data, Path, Paths, Reading, _is_a, inputs
 
 @dataclass(frozen=True)
 class _Batch:
-    """Rollouts and trials that are not in a folder, with what a folder's run.json and frontier.jsonl would hold."""
+    """Rollouts and trials that are not in a folder, with what a folder's other files would hold."""
 
     name: str
     rollouts: list[_native.Input]
     trials: list[_native.Input]
     run: str = "{}"
     frontier: str = ""
+    verdicts: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,4 +107,5 @@ def _step(run: Any, name: str, reading: Reading) -> Path | _Batch:
         inputs(run.trials, "trials", reading),
         run=json.dumps({"finished": run.finished, **run.settings}),
         frontier="\n".join(map(json.dumps, run.frontier)),
+        verdicts="\n".join(map(json.dumps, run.verdicts)),
     )

@@ -16,6 +16,7 @@ from ._arrays import ArrayLike
 from ._columns import Id, field_of, floats
 from ._frontier import Candidate, SelectRules
 from ._inputs import Allowed, Data, Reading, inputs
+from ._prompts import with_whole_prompts
 from ._scores import Scores
 
 Row: TypeAlias = dict[str, Any]
@@ -235,4 +236,4 @@ class Judged(Decisions):
 
 def parsed_records(records: list[str], reading: Reading) -> list[Row] | None:
     """The records that a read has kept as JSON, or None if it was not asked to."""
-    return list(map(json.loads, records)) if reading.keep_records else None
+    return with_whole_prompts(map(json.loads, records)) if reading.keep_records else None

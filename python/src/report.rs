@@ -14,16 +14,18 @@ use crate::reading::Reading;
 #[derive(FromPyObject)]
 pub enum Step {
     Folder(PathBuf),
-    Batch { name: String, rollouts: Vec<Input>, trials: Vec<Input>, run: String, frontier: String },
+    Batch { name: String, rollouts: Vec<Input>, trials: Vec<Input>, run: String, frontier: String, verdicts: String },
 }
 
 impl Step {
     fn recorded(self) -> Result<Recorded> {
         match self {
             Self::Folder(path) => Recorded::folder(&path),
-            Self::Batch { name, rollouts, trials, run, frontier } => {
+            Self::Batch { name, rollouts, trials, run, frontier, verdicts } => {
                 let [rollouts, trials] = [rollouts, trials].map(|given| given.iter().map(Input::to_input).collect());
-                Recorded::new(&name, rollouts, trials).described(run.as_bytes(), || Ok(frontier.into_bytes()))
+                let read =
+                    |file: &str| Ok(if file == "frontier.jsonl" { &frontier } else { &verdicts }.clone().into_bytes());
+                Recorded::new(&name, rollouts, trials).described(run.as_bytes(), read)
             }
         }
     }

@@ -15,23 +15,24 @@ from loop_maze import Run, at_instruction
 SIGNALS = [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT]
 
 
-def in_new_process(folder, moment=0, number=0):
+def in_new_process(folder, moment=0, number=0, workers=1):
     """Returns the exit status, the turns generated, and the instructions run."""
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        run = Run()
+        run = Run(workers=workers)
 
         def kill():
-            os.write(writer, json.dumps([run.turns, moment]).encode())
-            signal.raise_signal(number)
+            if number != signal.SIGINT:
+                os.write(writer, json.dumps([run.turns, moment]).encode())
+            os.kill(os.getpid(), number)
 
         try:
-            with at_instruction(moment, kill) as count:
+            with at_instruction(moment, kill, in_new_threads=True) as count:
                 run.loop.run(folder, resume=True)
         except KeyboardInterrupt:
-            os.close(writer)
+            os.write(writer, json.dumps([run.turns, moment]).encode())
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.raise_signal(signal.SIGINT)
         os.write(writer, json.dumps([run.turns, count[0]]).encode())
@@ -52,8 +53,9 @@ if __name__ == "__main__":
     for seed in range(int(sys.argv[2])):
         rng, folder, number = random.Random(seed), root / str(seed), SIGNALS[seed % 4]
         # The final save is short, so a third of the kills aim at it.
-        moment = rng.randint(instructions - 600 if seed % 3 == 0 else 1, instructions)
-        status, before, _ = in_new_process(folder, moment, number)
+        # The count of instructions varies a little with the threads' timing, so the very last ones are left out.
+        moment = rng.randint(instructions - 8000 if seed % 3 == 0 else 1, instructions - 1000)
+        status, before, _ = in_new_process(folder, moment, number, workers=1 + seed % 5 // 4)
         left = files(folder)
         resumed, after, _ = in_new_process(folder)
         found = {"killed": status == -number, "resumed": resumed == 0, "before": before, "after": after, "left": left}

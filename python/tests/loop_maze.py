@@ -4,6 +4,7 @@ So a resumed run gives the result of an unbroken one only if it rebuilds each co
 """
 
 import sys
+import threading
 import zlib
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ class Run:
 
 
 @contextmanager
-def at_instruction(number, act):
+def at_instruction(number, act, *, in_new_threads=False):
     """Calls `act` before this thread's `number`-th bytecode instruction in the loop's package. Yields their count."""
     count = [0]
 
@@ -82,8 +83,10 @@ def at_instruction(number, act):
         return trace
 
     sys._getframe().f_trace_opcodes = True  # Python 3.12 traces none unless one frame has asked first.
+    threading.settrace(trace if in_new_threads else None)
     sys.settrace(trace)
     try:
         yield count
     finally:
         sys.settrace(None)
+        threading.settrace(None)

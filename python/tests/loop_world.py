@@ -98,3 +98,10 @@ def verdicts(result):
 
 def actions(responses):
     return [response["action"] for response in responses]
+
+
+def prompting_student():
+    """Each prompt extends the one before, but for that one's last token."""
+    student = Student()
+    student.prompt_ids = lambda contexts: [[*range(3 * len(context.history) + 2), 99] for context in contexts]
+    return student

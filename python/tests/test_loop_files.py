@@ -78,9 +78,10 @@ def test_files_hold_the_result_and_nothing_else(tmp_path):
     result = make_loop().run(tmp_path / "new" / "folder")
     files = {path.stem: read(path.read_text()) for path in (tmp_path / "new" / "folder").iterdir()}
     assert files.pop("run") == [
-        {"format": 1, "finished": True, "tasks": ["a"], "rollouts": None, "teacher": True}
+        {"format": 2, "finished": True, "tasks": ["a"], "rollouts": None, "teacher": True}
         | {"trajectories": 1, "max_turns": 8, "budget": 4, "bridge_horizon": 1, "continuation_horizon": 3}
         | {"min_score": None, "margin": 0, "selector": None, "on_invalid": "raise", "allow_suspect": False}
+        | {"rank_by": "disagreement", "acceptor": None, "failures": [], "tokens_read": {}}
         | {"spent": {"rollouts": 8, "accepted": 16, "rejected": 0, "unfinished": 0}}
     ]
     assert files == {name: getattr(result, name) for name in ("rollouts", "frontier", "trials", "verdicts", "pool")}

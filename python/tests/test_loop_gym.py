@@ -84,7 +84,7 @@ def test_other_shared_state_fails_the_replay():
     def environment():
         return GymEnvironment(lambda task: Sharing())
 
-    result = make_loop(saying(Student, "a"), saying(Teacher, "b"), environment, [1, 2], budget=1).run()
+    result = make_loop(saying(Student, "a"), saying(Teacher, "b"), environment, [1, 2], budget=1, trajectories=2).run()
     assert verdicts(result) == ["replay_failed"] * 2
 
 
@@ -169,3 +169,75 @@ def test_large_arrays_that_print_alike_are_different_states():
     first, key = adapter.reset(0), adapter.state_key()
     adapter.step("paint")
     assert (adapter.state_key() != key, first.observation.any()) == (True, False)
+
+
+@pytest.mark.parametrize("answer", ["4", "-1", "1" + "0" * 30])
+def test_answer_outside_a_discrete_space_is_illegal(answer):
+    gymnasium = pytest.importorskip("gymnasium")
+    adapter = GymEnvironment(lambda task: gymnasium.make("FrozenLake-v1"), action=int)
+    first = adapter.reset(0)
+    refused = adapter.step(answer)
+    assert (refused.observation, refused.legal, adapter.step("3").legal) == (first, False, True)
+
+
+class Chores:
+    """Each reset moves on to the next game."""
+
+    def __init__(self, task):
+        self.games = iter(range(100 * task, 1000))
+
+    def reset(self):
+        self.game, self.turn = next(self.games), 0
+        return f"House {self.game}.", {}
+
+    def step(self, action):
+        self.turn += 1
+        return f"House {self.game}, room {self.turn}.", 0.0, False, {}
+
+
+class SeededChores(Chores):
+    """As in the older Gym, it is random until it is seeded."""
+
+    def __init__(self, task):
+        self.games = iter(random.SystemRandom().sample(range(1000), 1000))
+
+    def seed(self, seed):
+        super().__init__(seed)
+
+
+class BatchedChores(Chores):
+    """TextWorld's batched form, which ALFWorld builds."""
+
+    __module__ = "textworld.gym.envs"
+    batch_size = 1
+
+    def seed(self, seed):
+        pytest.fail("this would undo the choice of game that make has made")
+
+    def reset(self):
+        return [super().reset()[0]] * self.batch_size, {"admissible_commands": [["a", "b"]] * self.batch_size}
+
+    def step(self, actions):
+        (action,) = actions
+        return [super().step(action)[0]], (self.turn,), (False,), {"admissible_commands": [["a", "b"]], "won": [False]}
+
+
+@pytest.mark.parametrize("chores", [Chores, SeededChores, BatchedChores])
+def test_every_episode_of_a_task_is_the_same_game(chores):
+    student, teacher = saying(Student, "a"), saying(Teacher, "b")
+    result = make_loop(student, teacher, lambda: GymEnvironment(chores), [1, 2], trajectories=3, batch_size=2).run()
+    starts = [row["observation"] for row in result.rollouts if row["turn"] == 0]
+    assert starts == ["House 100."] * 3 + ["House 200."] * 3
+    assert [trial["replay_succeeded"] for trial in result.trials] == [True] * 8
+
+
+def test_textworlds_batched_form_is_played_as_one_game():
+    adapter = GymEnvironment(BatchedChores)
+    adapter.reset(0)
+    steps = [adapter.step(action) for action in "ac"]
+    assert [(step.legal, step.reward, step.success, step.done) for step in steps] == [
+        (True, 1, False, False),
+        (False, 1, False, False),
+    ]
+    with pytest.raises(ValueError, match="2 games at once; make it with batch_size=1"):
+        GymEnvironment(type("Two", (BatchedChores,), {"batch_size": 2})).reset(0)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 from loop_maze import Maze, Run, at_instruction
-from loop_world import Line, Student, Teacher, make_loop, verdicts
+from loop_world import Line, Student, Teacher, make_loop, prompting_student, verdicts
 
 from frontier_opd.loop import LoopResult, RandomSelector, Response, Spent, Step
 
@@ -87,9 +87,10 @@ def test_ctrl_c_at_any_instruction(tmp_path, unbroken, workers):
         loop.run(tmp_path / "count")
     for moment in random.Random(workers).sample(range(1, count[0]), 40):
         run, folder = Run(workers=workers), tmp_path / str(moment)
-        with suppress(KeyboardInterrupt), at_instruction(moment, press):
+        with suppress(KeyboardInterrupt), at_instruction(moment, press) as reached:
             run.loop.run(folder)
-            pytest.fail(f"the run was not interrupted at {moment}")
+            # The count varies a little with the threads' timing.
+            assert reached[0] < moment, "the interrupt was swallowed"
         assert run.loop.run(folder) == LoopResult.load(folder) == result
         assert 0 <= run.turns - turns <= 2
 
@@ -141,7 +142,10 @@ def test_finished_folder_gives_its_result_and_stays_as_it_is(tmp_path, unbroken)
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"tasks": ["text"]}, r"tasks was \['text', 'json', 'object'\], and is now \['text'\]"),
+        ({"tasks": ["text"]}, "tasks lacks 2 of that run's, the first being 'json'"),
+        ({"tasks": ["text", "object", "json"]}, r"another order: tasks\[1\] was 'json', and is now 'object'"),
+        ({"tasks": ["text", "json", "object", 7]}, "tasks has 1 that the run did not, the first being 7"),
+        ({"acceptor": max}, "acceptor was None, and is now 'max'"),
         ({"budget": 2}, "budget was 1, and is now 2"),
         ({"margin": 0.5}, "margin was 0.0, and is now 0.5"),
         ({"selector": RandomSelector(3)}, r"selector was None, and is now 'RandomSelector\(seed=3\)'"),
@@ -157,9 +161,9 @@ def test_other_tasks_or_options_are_refused(tmp_path, finished, change, words):
     assert files(tmp_path) == before
 
 
-def test_batch_size_and_workers_may_change(tmp_path, unbroken):
+def test_options_that_change_no_result_may_change(tmp_path, unbroken):
     stop(Run().loop, tmp_path, 3)
-    assert Run(batch_size=1, workers=2).loop.run(tmp_path, resume=True) == unbroken[0]
+    assert Run(batch_size=1, workers=2, on_error="skip", step_timeout=60).loop.run(tmp_path, resume=True) == unbroken[0]
 
 
 def test_existing_rollouts_resume_only_with_the_same_rows(tmp_path):
@@ -267,7 +271,7 @@ def test_loop_imports_without_what_windows_lacks():
 
 
 def test_run_json_of_the_users_is_never_replaced_or_taken_for_the_loops(tmp_path):
-    folder = shutil.copytree(RELEASED / "finished", tmp_path / "released")
+    folder = shutil.copytree(RELEASED / "8bb5d03/finished", tmp_path / "released")
     for path in (tmp_path, folder):
         (path / "run.json").write_text('{"learning_rate": 0.1}')
     student = Student()
@@ -275,7 +279,7 @@ def test_run_json_of_the_users_is_never_replaced_or_taken_for_the_loops(tmp_path
         with pytest.raises(FileExistsError, match=r"run\.json is not the loop's"):
             write(tmp_path)
     assert (student.turns, (tmp_path / "run.json").read_text()) == (0, '{"learning_rate": 0.1}')
-    assert LoopResult.load(folder) == LoopResult.load(RELEASED / "finished")
+    assert LoopResult.load(folder) == LoopResult.load(RELEASED / "8bb5d03/finished")
 
 
 def test_damaged_journal_names_its_line(tmp_path):
@@ -354,28 +358,39 @@ def test_extreme_names_are_saved(tmp_path):
     assert [row["task"] for row in make_loop(tasks=tasks, budget=1).run(tmp_path, resume=True).verdicts] == tasks
 
 
-# The first release wrote these with make_loop(budget=2, margin=0.375). Ctrl-C stopped one after its first trial.
+# Those releases wrote these with make_loop(budget=2, margin=0.375); 887cfbc had prompting_student(), and a teacher that
+# scores trajectories. Ctrl-C stopped one after its first trial, and SIGKILL another in the middle of both trials.
 RELEASED = HERE / "released_loop"
 
 
-def test_folder_of_the_first_release_opens(tmp_path):
-    folder = shutil.copytree(RELEASED / "finished", tmp_path / "run")
-    student = Student()
-    result = make_loop(student, budget=2, margin=0.375).run(folder, resume=True)
-    assert (student.turns, files(folder)) == (0, files(RELEASED / "finished"))
-    for name, text in files(folder).items():
-        assert getattr(result, Path(name).stem) == list(map(json.loads, text.splitlines()))
-    assert (result, result.spent) == (LoopResult.load(folder), Spent(8, 4, 4, 0))
-    assert result.metrics()["pool/bridge_share"] == 1 / 9
-    assert make_loop(rollouts=result.rollouts, budget=2, margin=0.375).run().verdicts == result.verdicts
+@pytest.mark.parametrize("name", ["8bb5d03/finished", "8bb5d03/interrupted", "887cfbc/finished"])
+def test_released_folder_opens_whole(name):
+    result = LoopResult.load(RELEASED / name)
+    for file, text in files(RELEASED / name).items():
+        assert file == "run.json" or getattr(result, Path(file).stem) == list(map(json.loads, text.splitlines()))
+    assert result.spent == Spent(8, *((0, 4) if "interrupted" in name else (4, 4)), 0)
+    assert result.metrics()["scores/disagreement"] == 2.25 / 8
+    again = make_loop(rollouts=result.rollouts, budget=2, margin=0.375).run()
+    assert again.verdicts[: len(result.verdicts)] == result.verdicts
 
 
-@pytest.mark.parametrize(
-    ("name", "change"),
-    [("interrupted", {}), ("finished", {"tasks": ["b"]}), ("finished", {"budget": 3}), ("finished", {"margin": 0})],
-)
-def test_folder_of_the_first_release_is_not_taken_for_another_run(tmp_path, name, change):
-    folder = shutil.copytree(RELEASED / name, tmp_path / "run")
-    with pytest.raises(ValueError, match="not those of a finished run"):
-        make_loop(**{"budget": 2, "margin": 0.375} | change).run(folder, resume=True)
-    assert (len(LoopResult.load(folder).rollouts), files(folder)) == (8, files(RELEASED / name))
+@pytest.mark.parametrize(("name", "turns_left"), [("killed", 4), ("finished", 0)])
+def test_folder_of_887cfbc_resumes(tmp_path, name, turns_left):
+    folder = shutil.copytree(RELEASED / "887cfbc" / name, tmp_path / "run")
+    student, teacher = prompting_student(), Teacher()
+    loop = make_loop(student, teacher, budget=2, margin=0.375)
+    if turns_left:  # The journal then has lines of both releases.
+        with pytest.raises(KeyboardInterrupt):
+            loop.run(folder, resume=True, progress=lambda played, _: played < 14 or signal.raise_signal(2))
+    result, released = loop.run(folder, resume=True), LoopResult.load(RELEASED / "887cfbc/finished")
+    assert (student.turns, teacher.turns, result.verdicts) == (turns_left, 0, released.verdicts)
+    assert [row | {"truncated": False} for row in LoopResult.load(folder).pool] == [
+        row | {"truncated": False} for row in released.pool
+    ]
+
+
+def test_folder_without_settings_is_not_taken_for_this_run(tmp_path):
+    folder = shutil.copytree(RELEASED / "8bb5d03/finished", tmp_path / "run")
+    with pytest.raises(FileExistsError, match=r"has no run\.json.*LoopResult\.load"):
+        make_loop(budget=2, margin=0.375).run(folder, resume=True)
+    assert files(folder) == files(RELEASED / "8bb5d03/finished")

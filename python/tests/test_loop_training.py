@@ -132,6 +132,10 @@ def test_metrics():
         "rollouts/reward": (1.5 + 4) / 2,
         "rollouts/done": 0.5,
         "rollouts/legal": 1,
+        "rollouts/varied_starts": 0,
+        **{f"episodes/{name}": 0 for name in ("failed", "timed_out", "context_full")},
+        "responses/truncated": 0,
+        "responses/skipped": 0,
         "scores/disagreement": (1.625 + 2.25) / 11,
         "scores/agreement": -(1.625 + 2.25) / 11,
         "scores/frontier": (0.75 + 0.625) / 2,
@@ -158,7 +162,7 @@ def test_evaluation_needs_no_teacher_and_scores_nothing(tmp_path):
     result = loop.run(tmp_path, progress=lambda *both: seen.append(both))
     metrics = result.metrics()
     assert (metrics["rollouts/success"], metrics["rollouts/reward"], metrics["spent/total"]) == (0.5, 2, 16)
-    assert {name.split("/")[0] for name in metrics} == {"rollouts", "spent"}
+    assert {name.split("/")[0] for name in metrics} == {"rollouts", "episodes", "responses", "spent"}
     assert (result.trials, result.pool, seen[0], seen[-1]) == ([], [], (0, 20), (16, 16))
     assert LoopResult.load(tmp_path).metrics() == metrics
 
@@ -193,11 +197,12 @@ def test_selector_gets_a_tasks_eligible_visits_and_chooses_the_frontier():
     [
         (lambda visits, budget: visits, "chose 5 visits, but the budget is 4"),
         (lambda visits, budget: [0], "some of the dicts that it was given"),
-        (lambda visits, budget: visits[:1] * 2, "one state twice"),
+        (lambda visits, budget: visits[:1] * 2, "one visit twice"),
+        (lambda visits, budget: [visits[0] | {"score": float("nan")}], "must be a finite number, not nan"),
     ],
 )
 def test_selector_that_breaks_the_rules_is_an_error(selector, words):
-    with pytest.raises(ValueError, match=f"task 'a': the selector .*{words}"):
+    with pytest.raises(ValueError, match=f"task 'a': the selector.*{words}"):
         make_loop(selector=selector).run()
 
 

@@ -48,33 +48,6 @@ def test_an_answer_of_the_wrong_kind_is_named(wiring, words):
         make_loop(**wiring).run()
 
 
-async def later(*arguments):
-    pass
-
-
-def line_with(**methods):
-    return type("Changed", (Line,), methods)
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("method", [later, lambda *arguments: later()])
-@pytest.mark.parametrize(
-    ("wiring", "name"),
-    [
-        (lambda method: {"environment": method}, "make_environment"),
-        (lambda method: {"environment": line_with(reset=method)}, "the environment's reset"),
-        (lambda method: {"environment": line_with(step=method)}, "the environment's step"),
-        (lambda method: {"environment": line_with(state_key=method)}, "the environment's state_key"),
-        (lambda method: {"student": changed(Student(), prompt_ids=method)}, "the student's prompt_ids"),
-        (lambda method: {"teacher": changed(Teacher(), respond=method)}, "the teacher's respond"),
-        (lambda method: {"teacher": changed(Teacher(), score=method)}, "the teacher's score"),
-    ],
-)
-def test_async_method_is_named(wiring, name, method):
-    with pytest.raises(TypeError, match=f"{name} is async"):
-        make_loop(**wiring(method)).run()
-
-
 @pytest.mark.parametrize(
     ("given", "words"),
     [

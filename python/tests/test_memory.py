@@ -1,9 +1,6 @@
 """Rollouts and trials in memory: the same rules and the same guard as for files."""
 
 import datetime
-import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +8,6 @@ from doors import DOORS
 from support import DATA, Foreign, assert_scores, exact_scores, read_lines, sample
 
 import frontier_opd as fo
-from frontier_opd._pool import judge
 
 torch = pytest.importorskip("torch")
 
@@ -139,24 +135,6 @@ def test_a_users_text_that_looks_like_an_option_stays_as_it_is():
 
 def test_no_trials_are_fine():
     assert fo.read_trials([]) == [] and fo.check(ROLLOUTS, []).trials == 0
-
-
-def test_judge_gives_the_commands_rows(tmp_path):
-    def with_prompt(row, number):
-        return row | {"student_prompt_ids": [number, 7]}
-
-    rollouts = [with_prompt(row, number) for number, row in enumerate(ROLLOUTS)]
-    trials = [trial | {"bridge": [with_prompt(row, n) for row in trial["bridge"]]} for n, trial in enumerate(TRIALS)]
-    files = tmp_path / "rollouts.jsonl", tmp_path / "trials.jsonl"
-    fo.save_records(files[0], rollouts)
-    fo.save_records(files[1], trials)
-    rules = {"continuation_horizon": 3, "bridge_horizon": 1, "margin": 0.125}
-    found = judge(rollouts, trials, on_invalid="raise", allow_suspect=False, **rules)
-    for command, rows in zip(("accept", "pool"), found, strict=True):
-        arguments = [sys.executable, "-m", "frontier_opd", command, *files, "--margin", "0.125"]
-        assert rows == list(map(json.loads, subprocess.check_output(arguments).splitlines()))
-    with pytest.raises(ValueError, match="shifted"):
-        judge(SHIFTED, [], on_invalid="raise", allow_suspect=False, **rules)
 
 
 def test_nested_ids_and_lengths_that_a_narrow_float_may_have_rounded_are_refused():

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::{BufWriter, Seek, Write};
 
 use super::args::{self, Format};
-use super::given::Trials;
+use super::given::{Shown, Trials};
 use super::rows::{Cell, Rows};
 use super::tally::Tally;
 use super::{Done, is_closed_pipe};
 use crate::base::text::{counted, push_json};
 use crate::check::{CheckOptions, allowance, suspect_faults};
+use crate::dataset::pool::write_pool_by;
 use crate::io::Destination;
 use crate::io::{self, GivenRules, Needs, Pool, PoolRow, ReadOptions, Table};
 use crate::{Decision, Result, TurnId, Wording};
@@ -90,7 +91,8 @@ pub fn select(args: &args::Select) -> Result<Done> {
         ),
     };
     let (states, tasks, read) = (counted(frontier.len(), "state"), counted(tasks, "task"), Tally::of(&table));
-    let remarks = without + &given.own_selector() + &given.unfinished() + &args.guard.allowed(&table);
+    let set_aside = given.own_rules_set_aside(Shown::Selection, GivenRules::default());
+    let remarks = without + &set_aside + &given.unfinished() + &args.guard.allowed(&table);
     Ok(Done::well(format!("Selected {states} in {tasks}, from {}.{remarks}", read.describe(options)?)))
 }
 
@@ -110,7 +112,7 @@ pub fn accept(args: &args::Accept) -> Result<Done> {
     let (destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
     let table = Table::read_both(&given.rollouts, &given.trials, &options)?;
     options.progress = None;
-    let decisions = table.accept(&rules)?;
+    let decisions = given.decide(&table, &rules)?;
 
     let mut rows = Rows::new(destination, format, ["task", "trajectory", "turn", "accepted", "verdict", "gain"]);
     for (trial, decision) in table.trials().iter().zip(&decisions) {
@@ -125,7 +127,8 @@ pub fn accept(args: &args::Accept) -> Result<Done> {
     }
     rows.finish()?;
     let read = Tally::of(&table).describe(options)?;
-    let remarks = given.unfinished() + &args.guard.allowed(&table);
+    let set_aside = given.own_rules_set_aside(Shown::Acceptance, GivenRules::default());
+    let remarks = set_aside + given.own_gains() + &given.unfinished() + &args.guard.allowed(&table);
     Ok(Done::well(format!("{}, from {read}.{remarks}", verdicts(&decisions))))
 }
 
@@ -136,7 +139,7 @@ pub fn pool(args: &args::Accept) -> Result<Done> {
     given.refuse_unfinished()?;
     let (mut destination, format) = args.output.open(given.paths().chain(&args.input.meta))?;
     let mut write = |out: &mut (dyn FnMut(&str) -> Result<()> + Send)| {
-        let pool = io::write_pool(&given.rollouts, &given.trials, &options, &rules, out);
+        let pool = write_pool_by(&given.rollouts, &given.trials, &options, |table| given.decide(table, &rules), out);
         options.progress = None;
         pool
     };
@@ -162,8 +165,9 @@ pub fn pool(args: &args::Accept) -> Result<Done> {
     let bridges = pool.table.pool(&pool.decisions)?.count() - students;
     let (students, bridges) = (counted(students, "student response"), counted(bridges, "bridge response"));
     let read = Tally::of(&pool.table).describe(options)?;
-    let allowed = args.guard.allowed(&pool.table);
-    Ok(Done::well(format!("Pooled {students} and {bridges}. {}, from {read}.{allowed}", verdicts(&pool.decisions))))
+    let set_aside = given.own_rules_set_aside(Shown::Acceptance, GivenRules::default());
+    let remarks = set_aside + given.own_gains() + &args.guard.allowed(&pool.table);
+    Ok(Done::well(format!("Pooled {students} and {bridges}. {}, from {read}.{remarks}", verdicts(&pool.decisions))))
 }
 
 fn pool_table(pool: &Pool, destination: Destination) -> Result<()> {

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::io::{Fields, GivenRules, Input, Recorded, holds_trials};
-use crate::{AcceptOptions, Error, Result, SelectOptions};
+use crate::io::{Fields, GivenRules, Input, Recorded, Table, holds_trials};
+use crate::{AcceptOptions, Decision, Error, Result, SelectOptions};
 
 /// Whether a command reads trials.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -15,19 +15,30 @@ pub enum Trials {
     OfSteps,
 }
 
+#[derive(Default)]
 pub struct Given {
     /// All the rollouts, in the order given.
     pub rollouts: Vec<Input>,
     pub trials: Vec<Input>,
     folders: Vec<Recorded>,
     has_files: bool,
+    /// The loop's folders from which files were named one by one, and so without their rules.
+    bypassed: Vec<Recorded>,
+}
+
+/// Which of a run's decisions a command shows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shown {
+    Selection,
+    Acceptance,
+    Both,
 }
 
 impl Given {
     /// Tells rollouts from trials by each file's first record. The last of several is trials if that cannot tell, or if
     /// trials are required and no folder has any.
     pub fn new(paths: &[PathBuf], fields: &Fields, wanted: Trials) -> Result<Self> {
-        let mut given = Self { rollouts: Vec::new(), trials: Vec::new(), folders: Vec::new(), has_files: false };
+        let mut given = Self::default();
         for (index, path) in paths.iter().enumerate() {
             if path != Path::new("-") && path.is_dir() {
                 let folder = Recorded::folder(path)?;
@@ -47,6 +58,10 @@ impl Given {
             };
             if is_trials { &mut given.trials } else { &mut given.rollouts }.push(Input::file(path));
             given.has_files = true;
+            if let Some(folder) = path.parent().filter(|_| path.ends_with("rollouts.jsonl")) {
+                // This is only for a remark, so a folder that cannot be read is no error.
+                given.bypassed.extend(Recorded::folder(folder).ok());
+            }
         }
         if given.rollouts.is_empty() || (wanted == Trials::Required && given.trials.is_empty()) {
             return Err(Error::Argument(
@@ -107,10 +122,44 @@ impl Given {
         first.map_or(String::new(), |folder| format!(" The run in {} has not finished.", folder.name))
     }
 
-    /// A sentence for the summary of `select`, if a run chose its states in another way.
-    pub fn own_selector(&self) -> String {
-        let first = self.folders.iter().find(|folder| folder.frontier.is_some());
-        first
-            .map_or(String::new(), |folder| format!(" The run in {} chose others, with its own selector.", folder.name))
+    /// A decision for each of the table's trials, which are these. A run's own acceptor keeps its gains.
+    pub fn decide(&self, table: &Table, rules: &AcceptOptions) -> Result<Vec<Decision>> {
+        let mut decisions = table.accept(rules)?;
+        let Some(with_acceptor) = self.folders.iter().find(|folder| folder.gains.is_some()) else {
+            return Ok(decisions);
+        };
+        let mut first = 0;
+        for (index, folder) in self.folders.iter().enumerate() {
+            let Some(gains) = folder.gains.as_ref().filter(|_| !self.has_files) else {
+                return Err(with_acceptor.error("this run had its own acceptor, so give it only with others that did"));
+            };
+            // The last folder gets all the trials that are left, so that a surplus is noticed.
+            let is_last = index + 1 == self.folders.len();
+            let end = if is_last { decisions.len() } else { decisions.len().min(first + gains.trials()) };
+            folder.apply_own_gains(&table.trials()[first..end], &mut decisions[first..end], rules)?;
+            first = end;
+        }
+        Ok(decisions)
+    }
+
+    /// A sentence for the summary, if the gains are those of a run's own acceptor.
+    pub fn own_gains(&self) -> &'static str {
+        let has_acceptor = self.folders.iter().any(|folder| folder.gains.is_some());
+        if has_acceptor { " The gains are those of the run's own acceptor." } else { "" }
+    }
+
+    /// A sentence for the summary, if what is `shown` does not follow rules of its own that a run decided by.
+    pub fn own_rules_set_aside(&self, shown: Shown, flags: GivenRules) -> String {
+        let of_files =
+            self.bypassed.iter().map(|run| run.own_rules(shown != Shown::Acceptance, shown != Shown::Selection));
+        let of_folders = self.folders.iter().map(|run| match shown {
+            Shown::Selection => run.own_rules(true, false),
+            Shown::Both if flags.selects_anew() && run.frontier.is_some() => vec!["its own selector"],
+            _ => Vec::new(),
+        });
+        let set_aside = of_files.chain(of_folders).find(|rules| !rules.is_empty());
+        set_aside.map_or(String::new(), |rules| {
+            format!(" These are not the run's own decisions, which it made by {}.", rules.join(" and "))
+        })
     }
 }

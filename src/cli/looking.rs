@@ -2,7 +2,7 @@
 
 use super::Done;
 use super::args::{self, Format};
-use super::given::Trials;
+use super::given::{Shown, Trials};
 use super::tally::Tally;
 use crate::base::text::counted;
 use crate::check::Finding;
@@ -18,7 +18,8 @@ fn listed(faults: &[Finding]) -> String {
 
 pub fn report(args: &args::Report) -> Result<Done> {
     let (given, read) = args.input.open(&args.files, Needs::States, Trials::OfSteps)?;
-    let steps = given.steps(args.horizons.rules(Some(&args.choice), args.margin.margin))?;
+    let flags = args.horizons.rules(Some(&args.choice), args.margin.margin);
+    let steps = given.steps(flags)?;
     let mut destination = Destination::for_page(args.output.as_deref(), given.paths().chain(&args.input.meta))?;
     if destination.is_terminal {
         return Err(Error::Argument("the report is an HTML page: name its file, as in -o report.html".into()));
@@ -34,13 +35,15 @@ pub fn report(args: &args::Report) -> Result<Done> {
         0 => String::new(),
         undrawn => format!(" To stay under 10 MB, the page does not draw {}.", counted(undrawn, "task")),
     };
-    let (faults, tasks, unfinished) = (listed(&page.faults), counted(page.tasks, "task"), given.unfinished());
-    Ok(Done::well(format!("{faults}Reported on {tasks}{in_steps}, from {read}.{left_out}{unfinished}")))
+    let (faults, tasks) = (listed(&page.faults), counted(page.tasks, "task"));
+    let remarks = given.own_rules_set_aside(Shown::Both, flags) + &given.unfinished();
+    Ok(Done::well(format!("{faults}Reported on {tasks}{in_steps}, from {read}.{left_out}{remarks}")))
 }
 
 pub fn explain(args: &args::Explain) -> Result<Done> {
     let (given, read) = args.input.open(&args.files, Needs::States, Trials::Optional)?;
-    let [step] = &given.steps(args.horizons.rules(Some(&args.choice), args.margin.margin))?[..] else {
+    let flags = args.horizons.rules(Some(&args.choice), args.margin.margin);
+    let [step] = &given.steps(flags)?[..] else {
         return Err(Error::Argument("explain takes one folder: `report --text` shows several".into()));
     };
     let mut destination = Destination::open(args.output.as_deref(), given.paths().chain(&args.input.meta))?;
@@ -52,5 +55,6 @@ pub fn explain(args: &args::Explain) -> Result<Done> {
     destination.put(if args.format == Format::Table { &found.text } else { &found.lines })?;
     destination.commit()?;
     let (faults, states, tasks) = (listed(&found.faults), counted(found.states, "state"), counted(found.tasks, "task"));
-    Ok(Done::well(format!("{faults}Explained {states} in {tasks}.{}", given.unfinished())))
+    let remarks = given.own_rules_set_aside(Shown::Both, flags) + &given.unfinished();
+    Ok(Done::well(format!("{faults}Explained {states} in {tasks}.{remarks}")))
 }

@@ -8,6 +8,7 @@ pub(crate) mod distributed;
 pub(crate) mod folder;
 mod ordered;
 pub(crate) mod pool;
+mod prompts;
 mod scan;
 pub(crate) mod table;
 

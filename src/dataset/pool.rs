@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use serde_json::{Value, json};
 
 use super::decide::id;
+use super::prompts::{self, Prompts};
 use super::{AsInput, Keep, Needs, ReadOptions, Table};
 use crate::base::text::{push_json, push_key};
 use crate::check::{Response, TrialRecord};
@@ -83,7 +84,7 @@ impl<'a> PoolRow<'a> {
     }
 
     /// The row as a line of JSON. The response must have been read with [`Keep::json`].
-    fn line(&self) -> String {
+    fn line(&self, prompts: &mut Prompts) -> Result<String> {
         let (added, own_json) = (self.added_fields(), self.response.json().unwrap_or("{}"));
         let mut line = String::with_capacity(own_json.len() + 256);
         for (name, value) in &added {
@@ -92,6 +93,12 @@ impl<'a> PoolRow<'a> {
         }
         let own = json::members(own_json);
         for (name, own_value) in &own {
+            if name == prompts::DELTA && *own_value != "null" {
+                let whole = prompts.whole(self.id, own_value).map_err(|cause| self.response.place.error(cause))?;
+                push_key(&mut line, prompts::WHOLE);
+                push_json(&mut line, &whole);
+                continue;
+            }
             // A null says nothing, and is what a table has where a row lacks the field.
             let says_nothing_new = |added: &Value| {
                 *own_value == "null" || json::value(own_value).ok() == json::value(&added.to_string()).ok()
@@ -102,7 +109,7 @@ impl<'a> PoolRow<'a> {
                 line.push_str(own_value);
             }
         }
-        line + "}\n"
+        Ok(line + "}\n")
     }
 }
 
@@ -119,22 +126,34 @@ pub struct Pool {
 ///
 /// A line has the response's ids, `source`, `disagreement`, `agreement` and `status`, and then its own fields.
 /// A bridge's also has `trial`, the index among the trials, and that trial's `gain`.
+/// A prompt that the loop saved as an addition to the previous one is written whole, as `student_prompt_ids`.
 /// Student lines go out as they are read, so after an error they must be thrown away.
 pub fn write_pool(
     rollouts: &[impl AsInput],
     trials: &[impl AsInput],
     options: &ReadOptions,
     rules: &AcceptOptions,
+    out: impl FnMut(&str) -> Result<()> + Send,
+) -> Result<Pool> {
+    write_pool_by(rollouts, trials, options, |table| table.accept(rules), out)
+}
+
+/// As [`write_pool`], with the decisions that `decide` makes.
+pub(crate) fn write_pool_by(
+    rollouts: &[impl AsInput],
+    trials: &[impl AsInput],
+    options: &ReadOptions,
+    decide: impl FnOnce(&Table) -> Result<Vec<Decision>>,
     mut out: impl FnMut(&str) -> Result<()> + Send,
 ) -> Result<Pool> {
     let options = ReadOptions { needs: Needs::Ids, keep: Keep { json: true, ..Keep::default() }, ..options.clone() };
-    let mut students = 0;
+    let (mut students, mut prompts) = (0, Prompts::default());
     let table = Table::read_each(rollouts, trials, &options, |response| {
-        out(&PoolRow::student(students, &response)?.line())?;
+        out(&PoolRow::student(students, &response)?.line(&mut prompts)?)?;
         students += 1;
         Ok(response.without_tokens())
     })?;
-    let decisions = table.accept(rules)?;
-    table.pool(&decisions)?.skip(students).try_for_each(|bridge| out(&bridge.line()))?;
+    let decisions = decide(&table)?;
+    table.pool(&decisions)?.skip(students).try_for_each(|bridge| out(&bridge.line(&mut prompts)?))?;
     Ok(Pool { table, decisions })
 }

@@ -3,8 +3,8 @@
 use hashbrown::HashMap;
 
 use super::ReportOptions;
-use crate::dataset::decide::occurrences;
-use crate::dataset::folder::Recorded;
+use crate::dataset::decide::{locate, occurrences};
+use crate::dataset::folder::{RankBy, Recorded};
 use crate::io::{self, Response, TrialRecord};
 use crate::method::turns::Tasks;
 use crate::{Candidate, Decision, Error, Id, Ineligible, Occurrence, Result, SelectOptions};
@@ -20,6 +20,11 @@ pub(super) struct Decided<'a> {
     pub tasks: Vec<Task<'a>>,
     /// Whether a selector other than the method's chose the states.
     pub own_selector: bool,
+    /// Whether the gains are those of an acceptor other than the method's.
+    pub own_acceptor: bool,
+    pub rank_by: RankBy,
+    /// For each row, its value of `rank_by`.
+    values: Vec<f64>,
 }
 
 pub(super) struct Task<'a> {
@@ -44,6 +49,15 @@ impl<'a> Task<'a> {
     }
 }
 
+/// A chosen state.
+#[derive(Clone, Copy)]
+struct Choice {
+    /// The row of its representative.
+    row: usize,
+    /// What a run's own selector gave it.
+    score: Option<f64>,
+}
+
 /// How many decisions of each kind are close.
 #[derive(Clone, Copy, Default, serde::Serialize)]
 pub(super) struct Close {
@@ -53,54 +67,80 @@ pub(super) struct Close {
 }
 
 impl<'a> Decided<'a> {
-    /// `recorded` may say which visits the loop's own selector chose.
+    /// `recorded` has what the loop decided by rules of its own. If it ranked by another score than disagreement,
+    /// `ranked_values` has that for each row.
     pub fn new(
         rollouts: &'a [Response],
         trials: &'a [TrialRecord],
         options: ReportOptions,
         recorded: &Recorded,
+        ranked_values: &[f64],
     ) -> Result<Self> {
         if !(options.close >= 0.0 && options.close.is_finite()) {
             return Err(Error::Argument(format!("close must be a finite number, 0 or more, not {}", options.close)));
         }
-        let ranked = io::select(rollouts, &SelectOptions { budget: usize::MAX, min_score: None, ..options.select })?;
         let visits = occurrences(rollouts)?;
-        let reasons = crate::ineligibility(&visits, &options.select)?;
-        let chosen: Vec<usize> = match &recorded.frontier {
-            None => io::select(rollouts, &options.select)?.iter().map(|state| state.row).collect(),
+        let mut to_rank = visits.clone();
+        for (visit, &value) in to_rank.iter_mut().zip(ranked_values).filter(|(visit, _)| !visit.disagreement.is_nan()) {
+            visit.disagreement = value;
+        }
+        let select = |rules| crate::select_frontier(&to_rank, rules).map_err(|error| locate(error, rollouts, &[]));
+        let every_state = SelectOptions { budget: usize::MAX, min_score: None, ..options.select };
+        let ranked = select(&every_state)?;
+        let reasons = crate::ineligibility(&to_rank, &options.select)?;
+        let chosen: Vec<Choice> = match &recorded.frontier {
+            None => select(&options.select)?.iter().map(|state| Choice { row: state.row, score: None }).collect(),
             Some(saved) => {
                 let fits = |row: usize| reasons.get(row) == Some(&None);
                 if !saved.iter().all(|visit| fits(visit.row) && visit.is(visits[visit.row].id)) {
                     return Err(recorded.error("its frontier is not among the eligible visits of its rollouts"));
                 }
-                saved.iter().map(|visit| visit.row).collect()
+                saved.iter().map(|visit| Choice { row: visit.row, score: visit.score }).collect()
             }
         };
-        let decisions = io::accept(rollouts, trials, &options.accept)?;
-        let own_selector = recorded.frontier.is_some();
-        let mut decided = Self { rollouts, trials, options, visits, reasons, decisions, tasks: vec![], own_selector };
+        let mut decisions = io::accept(rollouts, trials, &options.accept)?;
+        recorded.apply_own_gains(trials, &mut decisions, &options.accept)?;
+        let mut decided = Self {
+            rollouts,
+            trials,
+            options,
+            visits,
+            reasons,
+            decisions,
+            tasks: Vec::new(),
+            own_selector: recorded.frontier.is_some(),
+            own_acceptor: recorded.gains.is_some(),
+            rank_by: recorded.rank_by,
+            values: to_rank.iter().map(|visit| visit.disagreement).collect(),
+        };
 
         let visits = &decided.visits;
         let states_by_task = Tasks::group(ranked.iter().map(|state| state.task));
-        let chosen_by_task = Tasks::group(chosen.iter().map(|&row| visits[row].id.task));
+        let chosen_by_task = Tasks::group(chosen.iter().map(|choice| visits[choice.row].id.task));
         let trials_by_task = Tasks::group(trials.iter().map(|trial| trial.task.id()));
         let task = |rows: Vec<usize>| {
             let name = visits[rows[0]].id.task;
             let states = states_by_task.rows_of(name).iter().map(|&index| ranked[index]).collect();
-            let chosen: Vec<usize> = chosen_by_task.rows_of(name).iter().map(|&index| chosen[index]).collect();
+            let chosen: Vec<Choice> = chosen_by_task.rows_of(name).iter().map(|&index| chosen[index]).collect();
             decided.task(rows, states, &chosen, trials_by_task.rows_of(name).to_vec())
         };
         decided.tasks = Tasks::group(visits.iter().map(|visit| visit.id.task)).rows.into_iter().map(task).collect();
         Ok(decided)
     }
 
-    /// `chosen` has the row of each chosen state's representative.
-    fn task(&self, mut rows: Vec<usize>, ranked: Vec<Candidate<'a>>, chosen: &[usize], trials: Vec<usize>) -> Task<'a> {
+    fn task(
+        &self,
+        mut rows: Vec<usize>,
+        ranked: Vec<Candidate<'a>>,
+        chosen: &[Choice],
+        trials: Vec<usize>,
+    ) -> Task<'a> {
         rows.sort_by_key(|&row| self.visits[row].id);
         let by_state: HashMap<Id, &Candidate> = ranked.iter().map(|state| (state.state, state)).collect();
-        let at_visit = |&row: &usize| {
+        let at_visit = |&Choice { row, score }: &Choice| {
             let Occurrence { id, state, .. } = self.visits[row];
-            Candidate { row, trajectory: id.trajectory, turn: id.turn, ..*by_state[&state] }
+            let state = *by_state[&state];
+            Candidate { row, trajectory: id.trajectory, turn: id.turn, score: score.unwrap_or(state.score), ..state }
         };
         let mut states: Vec<Candidate> = chosen.iter().map(at_visit).collect();
         let places: HashMap<Id, usize> = states.iter().map(|state| state.state).zip(0..).collect();
@@ -113,8 +153,8 @@ impl<'a> Decided<'a> {
         if !self.own_selector {
             for &row in rows.iter().filter(|&&row| self.reasons[row].is_none()) {
                 let rival = &self.visits[row];
-                if let Some(&place) = places.get(&rival.state).filter(|&&place| chosen[place] != row) {
-                    let slack = self.visits[chosen[place]].disagreement - rival.disagreement;
+                if let Some(&place) = places.get(&rival.state).filter(|&&place| chosen[place].row != row) {
+                    let slack = self.values[chosen[place].row] - self.values[row];
                     representative_slacks[place] = slack.min(representative_slacks[place]);
                 }
             }
@@ -127,6 +167,11 @@ impl<'a> Decided<'a> {
             cut_slack = distances.into_iter().flatten().fold(cut_slack, f64::min);
         }
         Task { name, rows, states, chosen: count, trials, lead, cut_slack, representative_slacks }
+    }
+
+    /// Whether the chosen states' scores are their disagreement, and so on the same scale as the responses'.
+    pub fn scores_are_disagreement(&self) -> bool {
+        !self.own_selector && self.rank_by == RankBy::Disagreement
     }
 
     /// How far a trial's gain is from the margin.

@@ -34,7 +34,7 @@ pub(crate) fn explain(recorded: &Recorded, read: &ReadOptions, task: Option<&str
     let wanted = |response: &Response| response.labels.task.as_ref().is_some_and(|task| is_asked(task.id()));
     let step = Step::read(recorded, read, Extras { text: Some(&wanted), success: false })?;
     let options = ReportOptions { select: recorded.rules.select(), accept: recorded.rules.accept(), close: 0.0 };
-    let batch = Decided::new(&step.rollouts, &step.trials, options, recorded)?;
+    let batch = Decided::new(&step.rollouts, &step.trials, options, recorded, &step.ranked_values)?;
     let asked: Vec<&Task> = batch.tasks.iter().filter(|task| is_asked(task.name)).collect();
     if let (Some(name), []) = (task, &asked[..]) {
         return Err(no_such_task(name, &batch.tasks));
@@ -43,7 +43,8 @@ pub(crate) fn explain(recorded: &Recorded, read: &ReadOptions, task: Option<&str
     for task in &asked {
         let eligible = counted(task.states.len(), "eligible state");
         let how = if batch.own_selector { "chosen by the run's own selector" } else { "on the frontier" };
-        let _ = writeln!(text, "Task {}: {} of {eligible} {how}.\n", plain(task.name), task.chosen);
+        let ranking = batch.rank_by.field().map_or(String::new(), |_| format!(", ranked by {}", batch.rank_by.words()));
+        let _ = writeln!(text, "Task {}: {} of {eligible} {how}{ranking}.\n", plain(task.name), task.chosen);
         for story in batch.stories(task, &step.texts) {
             text += &paragraph(&batch, &story);
             push_json(&mut lines, &line(&batch, &story));

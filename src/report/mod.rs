@@ -87,7 +87,7 @@ pub struct Report {
 /// Selects, judges and draws. The rollouts must have been read with [`Needs::States`](crate::io::Needs::States).
 pub fn report(rollouts: &[Response], trials: &[TrialRecord], options: &ReportOptions) -> Result<Report> {
     let mut page = Page::new(&[String::new()]).expect("one step fits");
-    page.add(&Decided::new(rollouts, trials, *options, &Recorded::default())?, &Default::default(), &[]);
+    page.add(&Decided::new(rollouts, trials, *options, &Recorded::default(), &[])?, &Default::default(), &[]);
     Ok(page.finish())
 }
 
@@ -122,7 +122,8 @@ pub fn report_steps(
         let step = Step::read(recorded, &options.read, extras)?;
         let rules =
             ReportOptions { select: recorded.rules.select(), accept: recorded.rules.accept(), close: options.close };
-        page.add(&Decided::new(&step.rollouts, &step.trials, rules, recorded)?, &step.texts, &step.success);
+        let decided = Decided::new(&step.rollouts, &step.trials, rules, recorded, &step.ranked_values)?;
+        page.add(&decided, &step.texts, &step.success);
         each(&step.rollouts, &step.trials);
     }
     Ok(page.finish())

@@ -83,6 +83,8 @@ impl Page {
                 "margin": accept.margin,
                 "close": close,
                 "selector": batch.own_selector,
+                "acceptor": batch.own_acceptor,
+                "rankBy": batch.rank_by.words(),
             },
             "totals": totals(batch, (room / 500).clamp(10, 2000)),
         });

@@ -16,6 +16,8 @@ pub(super) struct Step {
     pub texts: Texts,
     /// Each response's `success`, if that was asked for.
     pub success: Vec<Option<bool>>,
+    /// Each response's value of what the run ranked by, if that was not disagreement. NaN stands for none.
+    pub ranked_values: Vec<f64>,
 }
 
 /// What to read besides scores.
@@ -34,9 +36,14 @@ impl Step {
         if recorded.skip_invalid {
             options.scoring.on_invalid = OnInvalid::Skip;
         }
-        options.keep = Keep { json: text || extras.success, values: text, ..Keep::default() };
+        let ranked_field = recorded.rank_by.field();
+        options.keep = Keep { json: text || extras.success || ranked_field.is_some(), values: text, ..Keep::default() };
         let (mut rollouts, mut success, mut texts) = (Vec::new(), Vec::new(), Texts::default());
+        let mut ranked_values = Vec::new();
         io::scan_rollouts(&recorded.rollouts, &options, |response| {
+            if let Some(field) = ranked_field {
+                ranked_values.push(OwnFields::of(&response).get(field).unwrap_or(f64::NAN));
+            }
             if extras.success {
                 success.push(OwnFields::of(&response).flag(options.fields.source(Field::Success)));
             }
@@ -52,7 +59,7 @@ impl Step {
             let bridge = |trial: &TrialRecord| trial.bridge.iter().map(|one| Said::of(one, &options.fields)).collect();
             texts.bridges = trials.iter().map(bridge).collect();
         }
-        Ok(Self { rollouts, trials, texts, success })
+        Ok(Self { rollouts, trials, texts, success, ranked_values })
     }
 }
 

@@ -88,8 +88,8 @@ pub(super) fn meaning(verdict: Verdict) -> &'static str {
             "Rejected: the original trajectory has too few turns from here to compare with."
         }
         Verdict::UnscoredResponse => "Rejected: one of the responses to be compared has no score.",
-        Verdict::BelowMargin => "Rejected: the gain in agreement with the teacher is below the margin.",
-        Verdict::Accepted => "Accepted for training: the gain in agreement with the teacher reaches the margin.",
+        Verdict::BelowMargin => "Rejected: the gain is below the margin.",
+        Verdict::Accepted => "Accepted for training: the gain reaches the margin.",
     }
 }
 
@@ -98,7 +98,12 @@ impl Decided<'_> {
     pub fn stories<'s>(&'s self, task: &'s Task, texts: &'s Texts) -> impl Iterator<Item = Story<'s>> {
         task.frontier().iter().filter_map(move |state| {
             let student = texts.rollouts.get(&state.row)?;
-            let here = |trial: &&usize| self.visits[self.old_window(task, **trial)[0]].state == state.state;
+            // A run's own selector may have chosen several visits to one state, and each has its own trial.
+            let is_of_another_choice = |row| row != state.row && task.frontier().iter().any(|other| other.row == row);
+            let here = |trial: &&usize| {
+                let start = self.old_window(task, **trial)[0];
+                self.visits[start].state == state.state && !is_of_another_choice(start)
+            };
             let tell = |&index: &usize| TrialStory {
                 index,
                 bridge: &texts.bridges[index],
@@ -114,7 +119,10 @@ impl Decided<'_> {
         if let Some(gain) = decision.gain {
             let [old, new] = self.windows(task, trial).map(|mut window| shown(crate::method::mean::mean(&mut window)));
             let (gain, margin) = (shown(gain), self.options.accept.margin);
-            sentence += &format!(" Agreement went from {old} to {new}, a gain of {gain}; the margin is {margin}.");
+            sentence += &match self.own_acceptor {
+                true => format!(" The run's own acceptor gave a gain of {gain}; the margin is {margin}."),
+                false => format!(" Agreement went from {old} to {new}, a gain of {gain}; the margin is {margin}."),
+            };
         }
         let start = self.trials[trial].start();
         if start != self.visits[state.row].id {

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use super::decided::{Decided, Task};
 use super::numbers::{rounded, to_places};
 use super::page::columns;
-use crate::Verdict;
 use crate::base::text::excerpt;
+use crate::{Candidate, Verdict};
 
 /// The slider of margins gets at most about `stops` stops.
 pub(super) fn totals(batch: &Decided, stops: usize) -> Value {
@@ -21,7 +21,12 @@ pub(super) fn totals(batch: &Decided, stops: usize) -> Value {
     let mut scores: Vec<f64> =
         batch.visits.iter().map(|visit| visit.disagreement).filter(|score| !score.is_nan()).collect();
     scores.sort_unstable_by(f64::total_cmp);
-    let chosen: Vec<f64> = batch.tasks.iter().flat_map(Task::frontier).map(|state| state.score).collect();
+    // The histogram is of disagreement, so a state that has another score stands at its representative's.
+    let place = |state: &Candidate| match batch.scores_are_disagreement() {
+        true => state.score,
+        false => batch.visits[state.row].disagreement,
+    };
+    let chosen: Vec<f64> = batch.tasks.iter().flat_map(Task::frontier).map(place).collect();
     json!({
         "files": names.collect::<Vec<_>>(),
         "moreFiles": files.len().saturating_sub(FILES),

@@ -181,7 +181,7 @@ fn a_trial_is_spelt_out_and_the_keyboard_reaches_every_detail() {
     assert_eq!(found["card"][0], state["state"]);
     let gain = verdict["gain"].as_f64().unwrap();
     assert_eq!(found["card"][2], format!("{} gain\u{a0}{gain:+.3}", verdict["verdict"].as_str().unwrap()));
-    assert!(found["card"][3].as_str().unwrap().contains("the gain in agreement with the teacher"));
+    assert!(found["card"][3].as_str().unwrap().contains("the margin"));
     assert_eq!((&found["missed"], &found["outside"]), (&json!([]), &json!(0)));
     assert!(found["tips"].as_u64().unwrap() > 50);
 }

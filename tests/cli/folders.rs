@@ -38,7 +38,7 @@ fn a_folder_that_cannot_be_used_says_why() {
     folder.run("pool run").fails(&["run: this run has not finished", "resume=True"]);
     assert!(folder.run("select run").err.contains("has not finished"));
     bundled(json!({"teacher": false})).run("score run").fails(&["no teacher"]);
-    bundled(json!({"format": 2})).run("score run").fails(&["a later release"]);
+    bundled(json!({"format": 3})).run("score run").fails(&["a later release"]);
     bundled(json!({"budget": "four"})).run("select run").fails(&["run.json is damaged"]);
     folder.run("select .").fails(&["no rollouts.jsonl"]);
 
@@ -86,7 +86,7 @@ fn explain_tells_the_story_of_each_chosen_state() {
                   3.500  "kick"  (student -0.500, teacher -4.000)
                   0.750  "\n"  (student -0.250, teacher -1.000)
    Teacher      open door
-   Verdict      Accepted for training: the gain in agreement with the teacher reaches the margin.
+   Verdict      Accepted for training: the gain reaches the margin.
                 Agreement went from -1.500 to -0.500, a gain of 1.000; the margin is 0.
 
 2. hall

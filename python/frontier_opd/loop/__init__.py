@@ -1,16 +1,17 @@
 """The whole method around your environment and models: rollouts, frontier, replay, bridge, verdicts and pool.
 
-`protocols` has what you supply, and `runner` the order of the stages. `player` and `models` call your code, and
-record each answer as an event in the `journal`. All progress follows from those events: `work` applies them by the
-rules in `episode`. So a run carries on in one way, after an exception or in a new process: it applies them again.
+`protocols` and `options` have what you supply. `bridge_loop` has the order of the stages, and the coroutine that plays
+one episode. That asks `environments` and `models`, which reach your code through `calls`, and each answer becomes an
+event in the `journal`. All progress follows from those events, by the rules in `episode`. So a run carries on in one
+way, after an exception or in a new process: it applies them again.
 """
 
-from .gym import GymEnvironment, GymObservation
+from .adapters import GymEnvironment, GymObservation, OpenEnvEnvironment
+from .bridge_loop import BridgeLoop
+from .decisions import RandomSelector
 from .options import Options
 from .protocols import Context, ContextFull, Environment, Logits, Model, Response, Scored, Step, Turn
 from .result import LoopResult, Spent
-from .runner import BridgeLoop
-from .selector import RandomSelector
 
 __all__ = [
     "BridgeLoop",
@@ -22,6 +23,7 @@ __all__ = [
     "Logits",
     "LoopResult",
     "Model",
+    "OpenEnvEnvironment",
     "Options",
     "RandomSelector",
     "Response",

@@ -9,17 +9,20 @@ import logging
 import os
 import shutil
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import lock_descriptor
 
 from .. import save_records
-from .plain import Row
+from .._prompts import PromptChains
+from .rows import Row
 
 LISTS = ("rollouts", "frontier", "trials", "verdicts", "pool")
-FORMAT = 1
+FORMAT = 2
+"""The `format` in run.json. In format 1, and in folders without that file, each row holds its whole prompt."""
 
 _locked: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
@@ -52,18 +55,18 @@ class Folder:
             raise ValueError(f"{self._description} is damaged: {error}") from None
         if not isinstance(description, dict) or not {"format", "finished"} <= description.keys():
             return None
-        if description.pop("format") != FORMAT:
+        if description.pop("format") not in range(1, FORMAT + 1):
             raise ValueError(f"{self._description} is not from this release of the loop or an earlier one")
         return description
 
     def read(self, name: str) -> list[Row]:
         """Return one of the lists."""
-        rows = []
+        rows, chains = [], PromptChains()
         with self.lists[name].open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
-                    rows += [json.loads(line)] if line.strip() else []
-                except ValueError as error:
+                    rows += [_convert_prompts(name, json.loads(line), chains.read)] if line.strip() else []
+                except (KeyError, TypeError, ValueError) as error:
                     raise ValueError(f"{file.name}, line {number} is damaged: {error}") from None
         return rows
 
@@ -93,7 +96,8 @@ class Folder:
         staging.mkdir()
         try:
             for name, rows in lists.items():
-                save_records(staging / self.lists[name].name, rows)
+                shorten = PromptChains().write
+                save_records(staging / self.lists[name].name, (_convert_prompts(name, row, shorten) for row in rows))
             save_records(staging / self._description.name, [{"format": FORMAT, **description}])
             # The pool goes first and comes last, so it is never beside an unfinished run's lists.
             self.lists["pool"].unlink(missing_ok=True)
@@ -124,6 +128,16 @@ class Folder:
                 raise
         finally:
             os.close(directory)
+
+
+def _convert_prompts(list_name: str, row: Row, convert: Callable[[Row, tuple[Any, Any, int]], Row]) -> Row:
+    """Pass each response in a row of one of `LISTS` through `convert`, with its task, trajectory and turn."""
+    task, trajectory, turn = row["task"], row["trajectory"], row["turn"]
+    if list_name != "trials":
+        return convert(row, (task, trajectory, turn))
+    responses = [*row["bridge"], *row["continuation"]]
+    converted = [convert(response, (task, trajectory, turn + index)) for index, response in enumerate(responses)]
+    return row | {"bridge": converted[: len(row["bridge"])], "continuation": converted[len(row["bridge"]) :]}
 
 
 def _let_go_in_child() -> None:

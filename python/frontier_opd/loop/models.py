@@ -1,142 +1,377 @@
-"""Makes every call to the student and the teacher, and records their answers."""
+"""Gathers the episodes' requests into batches, makes every call to the two models, and records the answers.
+
+A batch goes out once every episode in play has asked for something, or is away on a call that may take any time.
+If some are away, the others first wait a moment for them, so that quick environments still make large batches. While
+all calls run on the caller's thread nobody is ever away, so the batches are the same in every run.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import dataclasses
+import inspect
+import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
 
-from .. import InvalidResponseError, Status, response_scores
-from .episode import Episode, mask_of
+from .. import InvalidResponseError, Status, response_scores, token_divergences
+from .calls import CallFailed, Calls, blaming_the_call
+from .environments import Session
+from .episode import Episode, Episodes, Played
+from .journal import Event, GaveLogProbs, Measured, ReadTokens, Responded
 from .options import Options
-from .plain import Row, as_logp, as_text, as_tokens
-from .position import Position
-from .protocols import Context, Model, Response, Role, refuse_async, require_methods
-from .work import Work
+from .protocols import Context, ContextFull, Model, Response, Role, Scored, has_method, require_methods
+from .rows import as_list, as_logp, as_text, as_tokens
 
-Active = Sequence[tuple[Episode, Position]]
+Method = Literal["respond", "score"]
+OnFailure = Callable[[Sequence[tuple[Episode, int]], str, BaseException], None]
+"""Is told each episode with the index of the turn that failed, what was called, and the exception. It may raise."""
+
+# An episode waits for company for this share of the time since its previous response was asked for...
+_PATIENCE_SHARE = 0.15
+# ...and for at least as long as threads need to hand back their quickest steps.
+_LEAST_PATIENCE_SECONDS = 0.002
+
+# Scoring goes first. The episodes that it lets go on then join the others' next batch of responses.
+_ORDER: Sequence[Sequence[tuple[Method, Role]]] = (
+    [("score", "student")],
+    [("score", "teacher")],
+    [("respond", "student"), ("respond", "teacher")],
+)
+
+
+def checked_models(student: Model[Any], teacher: Model[Any] | None) -> Mapping[Role, Model[Any]]:
+    """Return the models by role. A missing method is refused now, and not after the rollouts have been paid for."""
+    if teacher is None:
+        require_methods(student, "the student", ("respond",))
+        return {"student": student}
+    require_methods(student, "the student", ("respond", "score"))
+    require_methods(teacher, "the teacher", ("respond", "score"))
+    return {"student": student, "teacher": teacher}
+
+
+@dataclass(eq=False)
+class _Request:
+    """An episode that waits for a model."""
+
+    session: Session
+    method: Method
+    role: Role
+    patience_seconds: float
+    served: asyncio.Future[None]
+
+    def indices(self) -> list[int]:
+        """Return the indices of the episode's turns that the model is still to be asked about."""
+        episode = self.session.episode
+        if self.method == "score":
+            return episode.to_score(self.role)
+        return [] if episode.finished else [len(episode.turns)]
+
+
+_Turns = Sequence[tuple[Session, int]]
 
 
 class Models:
-    """The student and, unless the student is only being evaluated, the teacher."""
+    """The student and, unless the student is only being evaluated, the teacher, as the episodes of one run see them.
 
-    def __init__(self, student: Model[Any], teacher: Model[Any] | None, options: Options) -> None:
-        self._models: Mapping[Role, Model[Any]] = (
-            {"student": student} if teacher is None else {"student": student, "teacher": teacher}
-        )
-        self.scorers: Sequence[Role] = () if teacher is None else ("student", "teacher")
-        self._options = options
-        # The teacher is first asked to respond only after all the rollouts have been paid for.
-        for role, model in self._models.items():
-            require_methods(model, f"the {role}", ("respond", "score") if self.scorers else ("respond",))
-        self._has_prompts = bool(self.scorers) and callable(getattr(student, "prompt_ids", None))
-        if self._has_prompts:
-            require_methods(student, "the student", ("prompt_ids",))
+    Args:
+        models: By role.
+        episodes: Where the answers are recorded.
+        calls: Makes the calls.
+        options: The run's options.
+        on_failure: Deals with a call that failed.
+        before_responses: Is awaited before each batch of responses.
+    """
 
-    def respond(self, work: Work, active: Active) -> None:
-        """Get the next response of each episode."""
-        for role in self._models:
-            if due := [(episode, position) for episode, position in active if episode.role == role]:
-                self._respond(work, role, due)
+    def __init__(
+        self,
+        models: Mapping[Role, Model[Any]],
+        episodes: Episodes,
+        calls: Calls,
+        options: Options,
+        on_failure: OnFailure,
+        before_responses: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._models, self._episodes, self._calls, self._options = models, episodes, calls, options
+        self._on_failure, self._before_responses = on_failure, before_responses
+        self._has_prompts = "teacher" in models and has_method(models["student"], "prompt_ids")
+        self._tokens_read = {id(model): _tokens_read(model) for model in models.values()}
+        self._episodes_in_play = 0
+        self._waiting: list[_Request] = []
+        self._asked_at: dict[int, float] = {}
+        """By episode number, when its latest response was asked for."""
+        self._timer: asyncio.TimerHandle | None = None
+        self._has_waited = False
+        calls.on_going_away = self._send_if_ready
 
-    def score(self, work: Work, active: Active) -> None:
-        """Get the log-probs that are due."""
-        for role in self.scorers:
-            due = self.due(role, active)
-            size = max(len(due), 1) if self._scores_trajectories(role) else self._options.batch_size
-            for first in range(0, len(due), size):
-                self._score(work, role, due[first : first + size])
+    def expect(self, episodes: int) -> None:
+        """Take note that this many more episodes are in play at a time, or fewer if it is negative."""
+        self._episodes_in_play += episodes
+        self._send_if_ready()
 
-    def due(self, role: Role, active: Active) -> list[tuple[Episode, Position, int]]:
-        """Return the turns that a model should score now.
+    async def respond(self, session: Session) -> None:
+        """Get an episode's next response. If the model fails, the episode is finished instead."""
+        await self._request(session, "respond", session.episode.role, self._patience(session))
 
-        One that scores trajectories waits for an episode's end, unless a new process could not replay the episode.
+    async def score(self, session: Session) -> None:
+        """Get the log-probs that are due in an episode.
+
+        A model that scores trajectories waits for the episode's end, unless a new process could not replay it.
         """
-        waits = self._scores_trajectories(role)
-        return [
-            (episode, position, index)
-            for episode, position in active
-            if not waits or episode.finished or not episode.replayable
-            for index in episode.unscored[role]
-        ]
+        episode = session.episode
+        for role in episode.unscored:
+            waits = getattr(self._models[role], "scores_trajectories", False) and episode.replayable
+            if (episode.finished or not waits) and episode.to_score(role):
+                # Turns that are scored before their step come straight from one batch of responses, all at once.
+                await self._request(session, "score", role, 0.0 if episode.pending else self._patience(session))
+        await self._measure(episode)
 
-    def _scores_trajectories(self, role: Role) -> bool:
-        return bool(getattr(self._models[role], "scores_trajectories", False))
-
-    def _respond(self, work: Work, role: Role, due: Active) -> None:
-        contexts = [position.context() for _, position in due]
-        # Whatever else can fail comes first, so that no response is lost to it.
-        events = []
-        for (episode, position), prompt in zip(due, self._prompts(due, contexts), strict=True):
-            text, form = as_text(position.observation)
-            before = {"state": position.state, "observation": text, "form": form, "prompt": prompt}
-            events.append({"event": "response", "episode": episode.number, **before})
-        responses = self._ask(role, "respond", contexts)
-        if len(responses) != len(due):
-            raise ValueError(f"the {role} gave {len(responses)} responses for {len(due)} contexts")
-        for (episode, _), response in zip(due, responses, strict=True):
-            if not isinstance(response, Response):
-                place = episode.place(len(episode.turns))
-                raise TypeError(f"{place}: the {role} gave a {type(response).__name__}, not a Response")
-        # A response whose own log-probs are invalid is scored like one that has none.
-        scored = [response.logp is not None for response in responses]
-        with_logp = [index for index, has_logp in enumerate(scored) if has_logp]
-        for invalid in _invalid([responses[i].logp for i in with_logp], [responses[i] for i in with_logp]):
-            scored[with_logp[invalid]] = False
-        for event, response, is_scored in zip(events, responses, scored, strict=True):
-            event.update(response=response, scored=is_scored)
-        work.record(events)
-
-    def _prompts(self, due: Active, contexts: list[Context[Any]]) -> Sequence[tuple[int, list[int]] | None]:
-        if not self._has_prompts:
-            return [None] * len(due)
-        prompts = self._ask("student", "prompt_ids", list(contexts))
-        if len(prompts) != len(due):
-            raise ValueError(f"the student gave {len(prompts)} prompts for {len(due)} contexts")
-        return [
-            episode.shorten(as_tokens("each of the student's prompt_ids", prompt, operator.index))
-            for (episode, _), prompt in zip(due, prompts, strict=True)
-        ]
-
-    def _score(self, work: Work, role: Role, due: Sequence[tuple[Episode, Position, int]]) -> None:
-        contexts = [position.context(len(episode.history) + index) for episode, position, index in due]
-        responses = [episode.turns[index].response for episode, _, index in due]
-        rows = self._ask(role, "score", contexts, list(responses))
-        if len(rows) != len(due):
-            raise ValueError(f"the {role} scored {len(rows)} of {len(due)} responses")
-        events: list[Row] = []
-        for (episode, _, index), response, row in zip(due, responses, rows, strict=True):
-            place, tokens = episode.place(index), len(response.token_ids)
-            values = as_tokens(f"{place}: the {role}'s log-probs", row, as_logp)
-            if len(values) != tokens:
-                raise ValueError(f"{place}: the {role} gave {len(values)} log-probs for {tokens} tokens")
-            events.append({"event": "logp", "episode": episode.number, "index": index, "role": role, "values": values})
-        # Invalid values stay out of the journal, so that the next run asks for them again.
-        logp = [event["values"] for event in events]
-        invalid = _invalid(logp, responses) if self._options.on_invalid == "raise" else []
-        work.record([event for number, event in enumerate(events) if number not in invalid])
-        for number in invalid:
+    async def _measure(self, episode: Episode) -> None:
+        """Compute the reverse KL or entropy of the turns that have all the logits for it."""
+        for index in list(episode.unmeasured):
+            played = episode.turns[index]
+            if len(played.logits) < len(episode.logits_needed):
+                return
             try:
-                response_scores([logp[number]], [logp[number]], [mask_of(responses[number])])
-            except InvalidResponseError as error:
-                episode, _, index = due[number]
-                raise ValueError(
-                    f"{episode.place(index)}: token {error.token}: the {role} gave {logp[number][error.token]}, "
-                    'which is no log-prob. Options(on_invalid="skip") keeps such a response without a score'
-                ) from None
+                value = await self._calls.call(partial(_mean_over_tokens, played, self._options))
+            except CallFailed as failed:
+                return self._on_failure([(episode, index)], f"computing the {self._options.rank_by}", failed.error)
+            self._episodes.record([Measured(episode.number, index, value)])
 
-    def _ask(self, role: Role, method: str, *arguments: object) -> list[Any]:
-        answers = getattr(self._models[role], method)(*arguments)
-        if not isinstance(answers, Iterable):
-            refuse_async(answers, f"the {role}'s {method}")
-            kind = type(answers).__name__
-            raise TypeError(f"the {role}'s {method} gave a {kind}, not a list with an entry a context")
-        return list(answers)
+    def _patience(self, session: Session) -> float:
+        now = time.monotonic()
+        turn_seconds = now - self._asked_at.get(session.episode.number, session.started_at)
+        return max(_LEAST_PATIENCE_SECONDS, _PATIENCE_SHARE * turn_seconds)
+
+    async def _request(self, session: Session, method: Method, role: Role, patience_seconds: float) -> None:
+        request = _Request(session, method, role, patience_seconds, self._calls.event_loop.create_future())
+        self._waiting.append(request)
+        self._send_if_ready()
+        await request.served
+
+    def _send_if_ready(self) -> None:
+        away = self._calls.episodes_away
+        if not self._waiting or len(self._waiting) + away < self._episodes_in_play:
+            return
+        asked = {(request.method, request.role) for request in self._waiting}
+        kinds = next(kinds for kinds in _ORDER if asked.intersection(kinds))
+        due = [request for request in self._waiting if (request.method, request.role) in kinds]
+        patience_seconds = min(request.patience_seconds for request in due)
+        if away and patience_seconds and not self._has_waited:
+            self._timer = self._timer or self._calls.event_loop.call_later(patience_seconds, self._stop_waiting)
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._has_waited = None, False
+        self._waiting = [request for request in self._waiting if (request.method, request.role) not in kinds]
+        self._calls.spawn(self._send(sorted(due, key=lambda request: request.session.episode.number)))
+
+    def _stop_waiting(self) -> None:
+        self._has_waited = True
+        self._send_if_ready()
+
+    async def _send(self, requests: list[_Request]) -> None:
+        if requests[0].method == "respond":
+            self._asked_at |= dict.fromkeys((request.session.episode.number for request in requests), time.monotonic())
+            await self._before_responses()
+        for role in self._models:
+            if batch := [request for request in requests if request.role == role]:
+                self._calls.spawn(self._serve(batch))
+
+    async def _serve(self, batch: list[_Request]) -> None:
+        """Answer requests of one kind, and let their episodes go on."""
+        method, role = batch[0].method, batch[0].role
+        turns = [(request.session, index) for request in batch for index in request.indices()]
+        try:
+            await (self._respond if method == "respond" else self._score)(role, turns)
+        except CallFailed as failed:
+            error = failed.error
+            if isinstance(error, ContextFull):
+                self._end_full_contexts(role, turns, error)
+                if remaining := [request for request in batch if request.indices()]:
+                    self._calls.spawn(self._serve(remaining))
+                _release([request for request in batch if request not in remaining])
+                return
+            if len(batch) > 1 and not self._calls.is_fatal(error):
+                # Nothing says which episode is to blame, so each half is asked for again.
+                self._calls.spawn(self._serve(batch[: len(batch) // 2]))
+                self._calls.spawn(self._serve(batch[len(batch) // 2 :]))
+                return
+            # Reversed, so that each episode is left with its first turn in the call.
+            first_turns = {session.episode: index for session, index in reversed(turns)}
+            self._on_failure(list(reversed(first_turns.items())), f"the {role}'s {method}", error)
+        _release(batch)
+
+    def _end_full_contexts(self, role: Role, turns: _Turns, error: ContextFull) -> None:
+        if not error.indices or error.indices[0] < 0 or error.indices[-1] >= len(turns):
+            raise ValueError(f"the {role}'s ContextFull names {error.indices}, in a call of {len(turns)}") from error
+        ended: set[Session] = set()
+        for session, index in (turns[place] for place in error.indices):
+            if session not in ended:
+                ended.add(session)
+                self._episodes.give_up(session.episode, index, "context_full", f"the {role}: {error}")
+
+    async def _respond(self, role: Role, turns: _Turns) -> None:
+        # Whatever else can fail comes first, so that no response is lost to it.
+        with blaming_the_call():
+            contexts = [session.context(index) for session, index in turns]
+            observations = [as_text(context.observation) for context in contexts]
+            prompts = await self._prompts(turns, contexts)
+            responses = await self._ask(role, "respond", turns, contexts)
+            if len(responses) != len(turns):
+                raise ValueError(f"the {role} gave {len(responses)} responses for {len(turns)} contexts")
+            for (session, index), response in zip(turns, responses, strict=True):
+                if not isinstance(response, Response):
+                    kind = type(response).__name__
+                    raise TypeError(f"{session.episode.place(index)}: the {role} gave a {kind}, not a Response")
+        # A response whose own log-probs are invalid is scored like one that has none.
+        invalid = _invalid([response.logp for response in responses], responses)
+        events: list[Event] = []
+        for place, (session, _) in enumerate(turns):
+            response = responses[place]
+            saved = response if response.logits is None else dataclasses.replace(response, logits=None)
+            is_scored = response.logp is not None and place not in invalid
+            before = (session.state, *observations[place], prompts[place])
+            events.append(Responded(session.episode.number, *before, saved, is_scored))
+        self._record(role, events)
+        for place, (session, index) in enumerate(turns):
+            if (logits := responses[place].logits) and place not in invalid and role in session.episode.logits_needed:
+                session.episode.turns[index].logits[role] = logits
+
+    async def _prompts(self, turns: _Turns, contexts: list[Context[Any]]) -> Sequence[tuple[int, list[int]] | None]:
+        """Return the student's prompts, as the journal holds them."""
+        if not self._has_prompts:
+            return [None] * len(turns)
+        prompts = await self._ask("student", "prompt_ids", turns, list(contexts))
+        if len(prompts) != len(turns):
+            raise ValueError(f"the student gave {len(prompts)} prompts for {len(turns)} contexts")
+        shortened = []
+        for (session, _), prompt in zip(turns, prompts, strict=True):
+            whole = as_tokens("each of the student's prompt_ids", prompt, operator.index)
+            shared = session.episode.shared_with_latest_prompt(whole)
+            shortened.append((shared, whole[shared:]))
+        return shortened
+
+    async def _score(self, role: Role, turns: _Turns) -> None:
+        responses = [session.episode.turns[index].responded.response for session, index in turns]
+        logp: list[list[float]] = []
+        with blaming_the_call():
+            contexts = [session.context(index) for session, index in turns]
+            answers = await self._ask(role, "score", turns, contexts, list(responses))
+            if len(answers) != len(turns):
+                raise ValueError(f"the {role} scored {len(answers)} of {len(turns)} responses")
+            for (session, index), response, answer in zip(turns, responses, answers, strict=True):
+                place, tokens = session.episode.place(index), len(response.token_ids)
+                values = answer.logp if isinstance(answer, Scored) else answer
+                logp.append(as_tokens(f"{place}: the {role}'s log-probs", values, as_logp))
+                if len(logp[-1]) != tokens:
+                    raise ValueError(f"{place}: the {role} gave {len(logp[-1])} log-probs for {tokens} tokens")
+        # Invalid values stay out of the journal, so that the next run asks for them again.
+        invalid = _invalid(logp, responses) if self._options.on_invalid == "raise" else []
+        self._record(
+            role,
+            [
+                GaveLogProbs(session.episode.number, index, role, logp[place])
+                for place, (session, index) in enumerate(turns)
+                if place not in invalid and role not in session.episode.turns[index].logp
+            ],
+        )
+        if invalid:
+            session, index = turns[invalid[0]]
+            raise _invalid_log_prob(session.episode.place(index), role, logp[invalid[0]], responses[invalid[0]])
+        for (session, index), answer in zip(turns, answers, strict=True):
+            if role in session.episode.logits_needed and index in session.episode.unmeasured:
+                if not isinstance(answer, Scored):
+                    raise TypeError(
+                        f'rank_by="{self._options.rank_by}" needs the {role}\'s logits, so its score must return '
+                        "Scored(logp, logits) for each context that wants_logits"
+                    )
+                session.episode.turns[index].logits[role] = answer.logits
+
+    async def _ask(self, role: Role, name: str, turns: _Turns, *arguments: object) -> list[Any]:
+        method = getattr(self._models[role], name)
+
+        def as_answers(answers: Any) -> list[Any]:
+            if not isinstance(answers, Iterable):
+                kind = type(answers).__name__
+                raise TypeError(f"the {role}'s {name} gave a {kind}, not a list with an entry a context")
+            return list(answers)
+
+        def call() -> Any:
+            # A generator does its work when it is read, and that belongs on the model's thread too.
+            answers = method(*arguments)
+            return answers if inspect.isawaitable(answers) else as_answers(answers)
+
+        episodes = len({session for session, _ in turns})
+        return as_answers(await self._calls.call(call, is_async=inspect.iscoroutinefunction(method), episodes=episodes))
+
+    def _record(self, role: Role, events: Sequence[Event]) -> None:
+        """Record a call's events, and the tokens that its model has read since its last ones."""
+        model = self._models[role]
+        before, now = self._tokens_read[id(model)], _tokens_read(model)
+        self._tokens_read[id(model)] = now
+        if now is not None and now > (before or 0):
+            events = [*events, ReadTokens(role, now - (before or 0))]
+        self._episodes.record(events)
+
+
+def _release(requests: Iterable[_Request]) -> None:
+    """Let the episodes go on, unless the run has cancelled them."""
+    for request in requests:
+        if not request.served.done():
+            request.served.set_result(None)
+
+
+def _tokens_read(model: object) -> int | None:
+    count = getattr(model, "tokens_read", None)
+    return count if isinstance(count, int) else None
 
 
 def _invalid(logp: Sequence[Any], responses: Sequence[Response]) -> list[int]:
-    """Return the indices of the responses that one model's log-probs make invalid."""
-    if not responses:
+    """Return the places of the responses that one model's log-probs make invalid. None stands for no log-probs."""
+    places = [place for place, values in enumerate(logp) if values is not None]
+    if not places:
         return []
-    statuses = response_scores(logp, logp, list(map(mask_of, responses)), on_invalid="skip").status.tolist()
-    return [index for index, status in enumerate(statuses) if status not in (Status.OK, Status.EMPTY)]
+    given, masks = [logp[place] for place in places], [responses[place].active for place in places]
+    statuses = response_scores(given, given, masks, on_invalid="skip").status.tolist()
+    return [place for place, status in zip(places, statuses, strict=True) if status not in (Status.OK, Status.EMPTY)]
+
+
+def _invalid_log_prob(place: str, role: Role, logp: list[float], response: Response) -> ValueError:
+    """Return the error for log-probs that are known to be invalid."""
+    try:
+        response_scores([logp], [logp], [response.active])
+    except InvalidResponseError as error:
+        return ValueError(
+            f"{place}: token {error.token}: the {role} gave {logp[error.token]}, which is no log-prob. "
+            'Options(on_invalid="skip") keeps such a response without a score'
+        )
+    raise AssertionError("the scorer found these log-probs invalid before")
+
+
+def _mean_over_tokens(played: Played, options: Options) -> float | None:
+    """Return the mean of `options.rank_by` over a response's active tokens, or None if it has no such score."""
+    mask = played.responded.response.active
+    if not any(mask):
+        return None
+    student = played.logits["student"]()
+    teacher = played.logits["teacher"]() if options.rank_by == "reverse_kl" else student
+    for role, logits in (("student", student), ("teacher", teacher)):
+        if len(logits.shape) != 2 or len(logits) != len(mask):
+            raise ValueError(f"the {role}'s logits have the shape {tuple(logits.shape)}, for {len(mask)} tokens")
+    if hasattr(teacher, "to"):  # The two models may be on different GPUs.
+        teacher = teacher.to(student.device)
+    # Models that share a tokenizer may still pad their output layers to different widths.
+    width = min(student.shape[1], teacher.shape[1])
+    found = token_divergences(student[:, :width], teacher[:, :width], mask=mask, on_invalid="skip")
+    values = as_list(found.reverse_kl if options.rank_by == "reverse_kl" else found.student_entropy)
+    mean = math.fsum(values) / sum(mask)
+    if math.isfinite(mean):
+        return mean
+    if options.on_invalid == "raise":
+        raise ValueError(f'the {options.rank_by} is {mean}. Options(on_invalid="skip") leaves such a response unranked')
+    return None

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
-from .plain import Id, as_json, as_list, as_logp, as_tokens
+from .._prompts import PROMPT_DELTA
+from .rows import Id, as_json, as_list, as_logp, as_tokens
 
 Observation = TypeVar("Observation")
 Role = Literal["student", "teacher"]
 
 RESERVED = frozenset(
     {"task", "trajectory", "turn", "state", "valid_actions", "replayable_prefix", "remaining_turns", "source"}
-    | {"action", "token_ids", "mask", "student_logp", "teacher_logp"}
+    | {"action", "token_ids", "mask", "student_logp", "teacher_logp", PROMPT_DELTA}
 )
 """The fields of a saved response that the loop writes itself."""
 
@@ -90,9 +90,16 @@ class Response:
             raise ValueError(f"the loop writes these fields itself: {', '.join(sorted(taken))}")
         # Copies, because a model may reuse its buffers, and the response is saved long after.
         object.__setattr__(self, "fields", as_json(self.fields))
+        for name in ("hand_back", "truncated"):
+            object.__setattr__(self, name, bool(getattr(self, name)))
         for name, kind in (("token_ids", operator.index), ("mask", int), ("logp", as_logp)):
             if (values := getattr(self, name)) is not None:
                 object.__setattr__(self, name, as_tokens(name, values, kind))
+
+    @property
+    def active(self) -> Sequence[int]:
+        """The mask, written out if there is none."""
+        return [1] * len(self.token_ids) if self.mask is None else self.mask
 
 
 @dataclass(frozen=True)
@@ -160,50 +167,53 @@ class Context(Generic[Observation]):
 
 
 class Environment(Protocol[Observation]):
-    """One episode at a time. The loop resets an environment and uses it again, for any task."""
+    """One episode at a time. The loop resets an environment and uses it again, for any task. Any method may be async.
 
-    def reset(self, task: Any) -> Observation:
+    These methods are optional. `close()` is called by `BridgeLoop.close`. `snapshot()` returns any value that holds the
+    present state, and that later steps do not change. `restore(snapshot)` puts an environment into that state, after a
+    reset to the same task; it may be another environment than the one that gave the snapshot.
+    """
+
+    def reset(self, task: Any) -> Observation | Awaitable[Observation]:
         """Start `task`, the same way each time, and return the first observation."""
 
-    def step(self, action: str) -> Step[Observation]:
+    def step(self, action: str) -> Step[Observation] | Awaitable[Step[Observation]]:
         """Take an action, legal or not."""
 
-    def state_key(self) -> Id:
+    def state_key(self) -> Id | Awaitable[Id]:
         """Name the current state, so that a replay of the same actions gives the same name. Empty means unknown."""
 
 
 class Model(Protocol[Observation]):
     """A student or a teacher. The two share a tokenizer.
 
-    These members are optional. `start_run()` is called once as each run starts. `tokens_read` is a running count, of
-    which the run's share goes into its metrics. `prompt_ids(contexts)` returns the tokens that the model reads before
-    each response; the student's are saved for training. With `scores_trajectories = True`, `score` is not called
-    until an episode is over, and then gets all its turns in order, in one call with others that have ended.
+    Any method may be async. A plain method gets one call at a time, and an async one may have several under way.
+
+    These members are optional:
+
+    - `prompt_ids(contexts)` returns the tokens that the model reads before each response. The student's are saved.
+    - `start_run()` is called as each run starts, and `end_run()` as it ends, however it ends.
+    - `tokens_read` is a running count, of which the run's share goes into its metrics.
+    - With `scores_trajectories = True`, `score` is not called until an episode is over, and then gets all its turns in
+      order, so that it can read them in one pass. After a step that is not `replayable`, it is called at once.
     """
 
-    def respond(self, contexts: Sequence[Context[Observation]]) -> Sequence[Response]:
+    def respond(self, contexts: Sequence[Context[Observation]]) -> Sequence[Response] | Awaitable[Sequence[Response]]:
         """Return a response for each context."""
 
-    def score(self, contexts: Sequence[Context[Observation]], responses: Sequence[Response]) -> Sequence[Any]:
+    def score(
+        self, contexts: Sequence[Context[Observation]], responses: Sequence[Response]
+    ) -> Sequence[Any] | Awaitable[Sequence[Any]]:
         """Return, for each response, a list or array with the log-prob of each of its tokens after its context."""
 
 
 def require_methods(owner: object, what: str, names: Iterable[str]) -> None:
-    """Refuse an environment or a model that lacks one of these methods, or whose method is async."""
+    """Refuse an environment or a model that lacks one of these methods."""
     for name in names:
-        method = getattr(owner, name, None)
-        if not callable(method):
+        if not has_method(owner, name):
             raise TypeError(f"{what} has no {name} method")
-        refuse_async(method, f"{what}'s {name}")
 
 
-def refuse_async(value: object, what: str) -> None:
-    """Refuse an async function, or what a call of one returns."""
-    if inspect.iscoroutine(value):
-        value.close()  # Or Python warns that it was never awaited.
-    elif not (callable(value) and inspect.iscoroutinefunction(value)):
-        return
-    raise TypeError(
-        f"{what} is async, and the loop awaits nothing. Wrap it in a plain function that calls asyncio.run; "
-        "Options(workers=N) runs N environments at once"
-    )
+def has_method(owner: object, name: str) -> bool:
+    """Return whether an environment or a model has a method of this name."""
+    return callable(getattr(owner, name, None))

@@ -1,6 +1,6 @@
 // One task: its ranking, what was said at its frontier, and its trials. drawing.rs writes what is read here.
 
-function ranking(drawing, { chosen, lead }, { minScore, selector }) {
+function ranking(drawing, { chosen, lead }, { minScore, selector, rankBy }) {
   const states = records(drawing.ranking);
   if (states.length === 0) return html("p", { id: "cut" }, "No visit is eligible, so no state is chosen.");
   const hasStays = states.some((state) => state.stay !== null);
@@ -13,7 +13,8 @@ function ranking(drawing, { chosen, lead }, { minScore, selector }) {
   });
   let sentence = chosen > 0 ? "Every eligible state is chosen." : "No state is chosen.";
   if (lead !== null) sentence = `The last state chosen is ${number(lead)} above the first left out.`;
-  if (selector) sentence = "The run's own selector chose these states, and not by their scores alone.";
+  if (selector) sentence = `The run's own selector chose these states, and may have given them scores of its own. The others are scored by ${rankBy}.`;
+  else if (rankBy !== "disagreement") sentence = `The run ranked its states by ${rankBy}. ${sentence}`;
   const nearFloor = minScore !== null && drawing.slack !== null && drawing.slack !== lead;
   const headings = ["rank", "state", "score", "visits", "trajectories", "representative", ...(hasStays ? ["stay"] : [])];
   const unlisted = chosen - states.filter(({ rank }) => rank <= chosen).length;
@@ -88,7 +89,7 @@ function windowBars(name, left, { agreements, mean, length }, slots, y, colour) 
   );
 }
 
-function trialCards(trials, count, meanings) {
+function trialCards(trials, count, meanings, { acceptor }) {
   const windows = trials.flatMap((trial) => [trial.old, trial.new]);
   const y = scale(0, Math.min(-0.001, ...windows.flatMap(({ agreements, mean }) => [mean, ...agreements])), 17, 70);
   const cards = trials.map((trial) => {
@@ -126,7 +127,7 @@ function trialCards(trials, count, meanings) {
       swatch(COLOUR.own, "continuation"),
       html("span", {}, "bar: a turn's agreement, shorter is better"),
       html("span", {}, "dashes: the mean"),
-      html("span", {}, "gain: the new mean less the old"),
+      html("span", {}, acceptor ? "gain: from the run's own acceptor" : "gain: the new mean less the old"),
     ),
     html("div", { id: "trials" }, cards),
     count > trials.length && soft(`Not drawn: ${counted(count - trials.length, "trial")} further from the margin.`),
@@ -146,6 +147,6 @@ function taskView(task, { options, totals }, meanings) {
     html("h3", {}, "Frontier"),
     ranking(drawing, task, options),
     drawing.stories.length > 0 && stories(drawing.stories),
-    task.trials > 0 && trialCards(records(drawing.trials), task.trials, meanings),
+    task.trials > 0 && trialCards(records(drawing.trials), task.trials, meanings, options),
   ];
 }

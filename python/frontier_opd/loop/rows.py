@@ -1,4 +1,4 @@
-"""Turns what the user's code returns into plain values, as a file will hold them."""
+"""Turns what the user's code returns into plain values, as a row of a file will hold them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
+
+import numpy as np
 
 Id = str | int
 """The name of a task, trajectory or state."""
@@ -20,10 +22,17 @@ Form = Literal["text", "json", "object"]
 Value = TypeVar("Value")
 
 
+def unpadded(row: Row, name: str) -> list[Any]:
+    """Return one of a row's per-token lists, cut where its `lengths` shows padding. A missing list is empty."""
+    values, width = list(row.get(name) or ()), len(row.get("student_logp") or ())
+    length = width if row.get("lengths") is None else int(np.asarray(row["lengths"]).item())
+    return values[:length] if length < width else values
+
+
 def as_id(value: Any, what: str) -> Id:
     """Return `value` as text or an integer, or refuse it now if it could not be saved later."""
     if isinstance(value, str):
-        if value != _unicode(value):
+        if value != as_unicode(value):
             raise ValueError(f"{what} must be valid Unicode to be saved, not {value!r}")
         return str(value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -62,16 +71,16 @@ def as_text(observation: object) -> tuple[str | None, Form]:
     kind = type(observation)
     if kind in (dict, list, int, float):
         with suppress(TypeError, ValueError):
-            text = _unicode(json.dumps(observation, ensure_ascii=False))
+            text = as_unicode(json.dumps(observation, ensure_ascii=False))
             if json.loads(text) == observation:
                 return text, "json"
     if kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__:
         return None, "object"
-    text = _unicode(str(observation))
+    text = as_unicode(str(observation))
     return text, "text" if kind is str and text == observation else "object"
 
 
-def _unicode(text: str) -> str:
+def as_unicode(text: str) -> str:
     """Escape lone surrogates, which Python's text may hold and UTF-8 cannot."""
     return text.encode(errors="backslashreplace").decode()
 
