@@ -94,9 +94,10 @@ def test_anything_else_that_a_model_does_to_its_logits_is_refused():
         Hidden.of(model.model, IDS)
 
 
-def test_data_parallel_reduces_every_gradient(one_rank):
+@pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph"])
+def test_data_parallel_reduces_every_gradient(one_rank, option):
     model, reference = make("phi"), make("phi")
-    wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, **{option: True})
 
     def doubled(state, bucket):
         future = torch.futures.Future()
@@ -104,12 +105,12 @@ def test_data_parallel_reduces_every_gradient(one_rank):
         return future
 
     wrapped.register_comm_hook(None, doubled)
-    for _step in range(2):
+    for _step in range(3):
         for module in (wrapped, reference):
             module.zero_grad()
             token_logprobs(Hidden.of(module, IDS), IDS).sum().backward()
-    for own, other in zip(model.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(own.grad, 2 * other.grad)
+        for own, other in zip(model.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(own.grad, 2 * other.grad)
 
 
 def test_sharded_weights_are_refused(one_rank):

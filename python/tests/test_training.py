@@ -54,6 +54,12 @@ def test_micro_batches_add_up_to_the_batch(count):
     torch.testing.assert_close(*[(loss, *torch.autograd.grad(loss, logp)) for loss in (parts, whole)])
 
 
+def test_a_mask_may_come_from_inference_mode():
+    with torch.inference_mode():
+        mask = torch.tensor([True, False])
+    assert loss_and_gradient(*-torch.tensor([[1.0, 1], [1, 1], [2, 2]]), mask)[1].tolist() == [1, 0]
+
+
 def test_weights_scale_each_tokens_loss_and_a_mask_of_weights_is_refused():
     old, teacher = torch.tensor([-1.0, -1.0, -1.0]), torch.tensor([-2.0, -5.0, -9.0])
     loss = opd_loss(old, old, teacher, torch.tensor([1, 1, 0]), weights=torch.tensor([1, 0.25, math.nan]))

@@ -26,12 +26,18 @@ def run_to_head(
     head = _plain_head(model)
     known = torch.linspace(-60, 60, head.out_features, dtype=torch.float64, device=head.weight.device)
     known[0], known[1] = _TINY, _HUGE
-    given: list[Tensor] = []
+    device = known.device
+    operands: list[tuple[Tensor, Tensor]] = []
 
     def keep_states(states: Tensor) -> Tensor:
-        given.append(states.to(known.device))
+        states = states.to(device)
+        weight: Tensor = head.weight
+        if torch.is_autocast_enabled(device.type):
+            dtype = torch.get_autocast_dtype(device.type)
+            states, weight = states.to(dtype), weight.to(dtype)
+        operands.append((states, weight))
         # A sum of nothing is 0. It shows DistributedDataParallel that the output depends on the states and the head.
-        zeros = [tensor[:0].sum() for tensor in (given[-1], head.weight, head.bias) if tensor is not None]
+        zeros = [tensor[:0].sum() for tensor in (states, weight, head.bias) if tensor is not None]
         return sum(zeros, known[None, None])
 
     own_forward = vars(head).get("forward")
@@ -42,14 +48,15 @@ def run_to_head(
         del vars(head)["forward"]
         if own_forward is not None:
             vars(head)["forward"] = own_forward
-    if len(given) != 1:
-        raise _refusal(f"the model called its head {len(given)} times")
-    scale, softcap = _scale_and_cap(known, output.logits if hasattr(output, "logits") else output[0])
+    if len(operands) != 1:
+        raise _refusal(f"the model called its head {len(operands)} times")
+    logits = output.logits if hasattr(output, "logits") else output[0]
+    scale, softcap = _scale_and_cap(known, logits)
 
-    states, weight = given[0], head.weight
-    if torch.is_autocast_enabled(weight.device.type):
-        dtype = torch.get_autocast_dtype(weight.device.type)
-        states, weight = states.to(dtype), weight.to(dtype)
+    states, weight = operands[0]
+    if getattr(model, "static_graph", False):
+        # Such a DistributedDataParallel reduces its first gradients only if the backward pass goes through its output.
+        states = states + logits[:0].sum()
     return states, weight, head.bias, scale, softcap
 
 

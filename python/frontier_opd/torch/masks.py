@@ -11,9 +11,9 @@ from .registry import define
 
 
 def to_bool(mask: Tensor) -> Tensor:
-    """The mask as booleans. For another type, this waits for a GPU to check that it holds only 0 and 1."""
+    """The mask as new booleans, which autograd may keep. For another type, this waits for a GPU to check its values."""
     if mask.dtype == torch.bool:
-        return mask
+        return mask.clone()
     active: Tensor = torch.ops.frontier_opd.to_bool(mask.detach())
     return active
 
