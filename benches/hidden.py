@@ -1,6 +1,6 @@
 """Times distillation_loss from hidden states, with both gradients, beside torch, torch.compile and TRL.
 
-    python benches/hidden.py [--device cuda] [--beta B] [--trl] [--parts ...] [TOKENSxVOCABxWIDTH]
+    python benches/hidden.py [--device cuda] [--beta B] [--peers ...] [--parts ...] [TOKENSxVOCABxWIDTH]
 
 It also counts the matrix products, and measures the peak memory at 8,192 tokens and at ten times as many. The inputs
 are f32 on a CPU and bf16 on a GPU. Every result is checked before it is timed. Prints a JSON line a part, with
@@ -62,25 +62,30 @@ def extra_bytes(call: Callable[[], Any], student: Hidden) -> int:
     return peak_bytes(call, student.states.is_cuda) - student.states.nbytes - student.weight.nbytes
 
 
-def one_call(call: Callable[[], Any]) -> list[float]:
-    """A call is long, and the check has warmed it up, so a run times it once."""
-    start = time.perf_counter()
-    call()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+def second_call(call: Callable[[], Any]) -> list[float]:
+    """Times the second of two calls in a row.
+
+    A virtual machine may hand memory back to its host while another contender runs, and the first call pays for that.
+    """
+    for _ in range(2):
+        start = time.perf_counter()
+        call()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
     return [time.perf_counter() - start]
 
 
-def speed(models: Models, beta: float, with_trl: bool, runs: int) -> dict[str, Any]:
+def speed(models: Models, beta: float, peers: list[str], runs: int) -> dict[str, Any]:
     student, teacher = models
     tensors = student.states, student.weight, teacher.states, teacher.weight
     compiled = torch.compile(formula, dynamic=False)
     losses = {
         OURS: lambda: distillation_loss(student, teacher, beta=beta),
-        "torch": lambda: formula(*tensors, beta),
         "torch.compile": lambda: compiled(*tensors, beta),
     }
-    if with_trl:
+    if "torch" in peers:
+        losses["torch"] = lambda: formula(*tensors, beta)
+    if "trl" in peers:
         from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
         losses["trl"] = lambda: ChunkedDivergenceFunction.apply(*tensors[:2], None, *tensors[2:], None, beta)[0].mean()
@@ -93,7 +98,7 @@ def speed(models: Models, beta: float, with_trl: bool, runs: int) -> dict[str, A
         for found, wanted in zip(call(), expected, strict=True):
             error = (found.float() - wanted.float()).norm() / wanted.float().norm()
             assert error < tolerance, f"{name} disagrees, by {error:.1e} of the result"
-    seconds = race(contenders, one_call, runs)
+    seconds = race(contenders, second_call, runs)
     print(f"loss and gradients: {seconds[OURS]:.3f} s{ratios(seconds)}", file=sys.stderr)
     return {"seconds": seconds, "meets_target": seconds["torch.compile"] >= LEAST_SPEED_UP * seconds[OURS]}
 
@@ -140,17 +145,18 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--beta", type=float, default=1.0, help="1 is the reverse KL, and 0 the forward KL")
     parser.add_argument("--runs", type=int, default=5, metavar="N", help="report the median of this many runs")
-    parser.add_argument("--trl", action="store_true", help="on a CPU, also time TRL's fallback, which is slow")
+    parser.add_argument("--peers", help="beside torch.compile: some of torch,trl. By default TRL runs only on a GPU")
     parser.add_argument("--parts", default="products,speed,memory", help="some of products,speed,memory")
     parser.add_argument("shape", nargs="?", metavar="TOKENSxVOCABxWIDTH")
     args = parser.parse_args()
     gpu = args.device == "cuda"
     shape = args.shape or ("4096x151936x2048" if gpu else "1024x151936x128")
     tokens, vocab, width = map(int, shape.split("x"))
-    with_trl = args.trl or (gpu and importlib.util.find_spec("trl") is not None)
+    with_trl = gpu and importlib.util.find_spec("trl") is not None
+    peers = ["torch", "trl"][: 1 + with_trl] if args.peers is None else args.peers.split(",")
     parts = {
         "products": lambda: products(draw(tokens, vocab, width, gpu), args.beta),
-        "speed": lambda: speed(draw(tokens, vocab, width, gpu), args.beta, with_trl, args.runs),
+        "speed": lambda: speed(draw(tokens, vocab, width, gpu), args.beta, peers, args.runs),
         "memory": lambda: memory(vocab, width, args.beta, gpu),
     }
     for part in args.parts.split(","):
