@@ -3,9 +3,11 @@
 import random
 import re
 import sys
+import warnings
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import frontier_opd as fo
@@ -15,7 +17,20 @@ ROOT = Path(__file__).parents[2]
 RIGHT = ROOT / "tests/right"
 sys.path.insert(0, str(RIGHT))
 
-from plant import FAULTS, FIELDS, STUDENT, TEACHER, each, in_a_third, late, load, rounded, stuck  # noqa: E402
+from plant import (  # noqa: E402
+    FAULTS,
+    FIELDS,
+    STUDENT,
+    TEACHER,
+    each,
+    in_a_third,
+    late,
+    load,
+    rounded,
+    strong_pair,
+    stuck,
+    zeroed,
+)
 
 SCIENCEWORLD = load(ROOT / "examples/data/rollouts.jsonl")
 TEXT = load(RIGHT / "free-text/smollm2-sampled.jsonl.gz")
@@ -68,6 +83,49 @@ def test_a_very_confident_response_is_not_stopped(teacher):
     sure = SCIENCEWORLD[0] | {"trajectory": 9, "mask": None, STUDENT: [0.0] * 40, TEACHER: [teacher] * 40}
     for rows in [sure], [*SCIENCEWORLD, sure], SCIENCEWORLD + stuck(sure, 0):
         assert not faults(check(rows))
+
+
+@pytest.mark.parametrize("name", ["calls-s500-f4-T1-N64-bf16-bf16", "looping-gpt2"])
+def test_each_piece_of_advice_ends_the_refusal_of_a_sure_ending(name, tmp_path):
+    rows = load(RIGHT / f"confident/{name}.jsonl.gz")
+    bare = [{field: value for field, value in row.items() if field != "token_ids"} for row in rows]
+    with pytest.raises(ValueError, match="a mask, lengths or token_ids will show that"):
+        fo.read_rollouts(bare)
+    masked = [row | {"mask": [1] * len(row[STUDENT])} for row in bare]
+    measured = [row | {"lengths": len(row[STUDENT])} for row in bare]
+    after_a_prompt = [row | {"token_ids": [7] * 20 + row["token_ids"]} for row in rows]
+    for advised, is_doubted in (masked, True), (measured, True), (rows, False), (after_a_prompt, False):
+        pq.write_table(pa.Table.from_pylist(advised), tmp_path / "rows.parquet")
+        for given in advised, pa.Table.from_pylist(advised), tmp_path / "rows.parquet":
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", fo.DataWarning)
+                assert len(fo.read_rollouts(given)) == len(rows)
+            assert ("possible_padding" in [finding.kind for finding in fo.check(given).findings]) == is_doubted
+
+
+@pytest.mark.parametrize("on_the_left", [False, True])
+def test_token_ids_show_padding_even_where_the_models_are_often_zero(on_the_left):
+    def padded(values, filler):
+        padding = [filler] * (60 - len(values))
+        return padding + values if on_the_left else values + padding
+
+    rows = load(RIGHT / "confident/calls-s1200-f3-T0_6-N64-bf16-bf16.jsonl.gz")
+    fillers = {STUDENT: 0.0, TEACHER: 0.0, "token_ids": 0}
+    rows = [row | {field: padded(row[field], filler) for field, filler in fillers.items()} for row in rows]
+    assert faults(check(rows))[0].startswith("unmasked_padding")
+
+
+@pytest.mark.parametrize("precision", [list, rounded], ids=["f32", "bf16"])
+def test_faults_are_found_in_strong_models(precision):
+    rows = each(STUDENT, precision)(each(TEACHER, precision)(strong_pair(32, 860, seed=0)))
+    assert not faults(check(rows))
+    second_half = zeroed(TEACHER, lambda at, length: at >= length // 2)
+    (found,) = faults(check(second_half(rows)))
+    assert re.match("filled_zeros .*the teacher is exactly 0.*at the end", found)
+    assert faults(check(second_half(rows[:4]) + rows[4:]))[0].startswith("filled_zeros")
+    next_ones = [row | {TEACHER: rows[number - 1][TEACHER]} for number, row in enumerate(rows)]
+    assert faults(check(next_ones))[0].startswith("unrelated_sides")
+    assert faults(check([rows[0] | {TEACHER: [0.0] * 860}, *rows[1:]]))[0].startswith("zero_side")
 
 
 @pytest.mark.parametrize("name", ["three-token-responses", "free-text/untrained-student"])

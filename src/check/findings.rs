@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::base::text::counted;
-use crate::{Advice, Error, Place, Result, Setting, Wording};
+use crate::{Advice, Cause, Error, Fault, Place, Result, Setting, Wording};
 
 /// How many places a finding lists.
 const PLACES: usize = 3;
@@ -55,11 +55,11 @@ kinds! {
     true UnrelatedSides "unrelated_sides" "response" "The sides do not describe the same tokens"
         "Match each reply to its request, keep chunks in order, and use models that share a tokenizer.",
     true ZeroSide "zero_side" "response" "A side is all zeros"
-        "Zeros usually stand for log-probs that were never computed. Score these responses again, or mask them out.",
+        "Zeros usually stand for log-probs that were never computed. Score these responses again, in f32, or mask them out.",
     true FilledZeros "filled_zeros" "response" "Some of a side's values are filled with zeros"
-        "Score the missing tokens, or mask out those that have no log-prob, such as a tool's output.",
+        "Score the missing tokens, in f32, or mask out those that have no log-prob, such as a tool's output.",
     true UnmaskedPadding "unmasked_padding" "response" "Padding is scored, since no mask leaves it out"
-        "It pulls the scores of short responses towards 0. Save a mask or lengths, or cut the lists.",
+        "Save a mask or lengths that leave it out. If the zeros are real tokens, a mask, lengths or token_ids will show that.",
     true TokenIdsDiffer "token_ids_differ" "response" "The sides scored different tokens"
         "Send the teacher the student's token ids, not its text, and use models that share a tokenizer.",
     true MissingLabel "missing_label" "response" "Ids, states or flags are missing"
@@ -72,6 +72,10 @@ kinds! {
         "Such a trial is accepted whatever was played. Score each of its responses with both models.",
     true RepeatedTrial "repeated_trial" "trial" "Trials are given twice"
         "Each copy of an accepted bridge would enter the pool. Drop the copies.",
+    false AllZeros "all_zeros" "response" "Responses are 0 on every token"
+        "Models that are sure of every token give this. If yours are not, the log-probs were never computed.",
+    false PossiblePadding "possible_padding" "response" "The mask or lengths may leave padding in"
+        "Sure models give such zeros too. If they are padding, they pull the scores of short responses towards 0.",
     false ScoresOnly "scores_only" "response" "The rollouts can be scored, but lack a field that selection needs"
         "The checks that need it were not run. Add it, or name it with" Fields,
     false PossibleShift "possible_shift" "response" "The teacher may be shifted"
@@ -130,6 +134,9 @@ impl Kind {
         Self::RepeatedTrial,
     ];
 
+    /// The notes that every reader shows as warnings. They stop nothing, since right data can have them.
+    pub const WARNED: &[Self] = &[Self::AllZeros, Self::PossiblePadding];
+
     /// The one of [`Self::GUARDED`] that has this name.
     pub fn guarded(name: &str) -> Result<Self> {
         Self::GUARDED.iter().copied().find(|kind| kind.name() == name).ok_or_else(|| {
@@ -167,6 +174,17 @@ pub struct Finding {
     /// The first place and its particulars, apart.
     #[serde(skip)]
     pub(crate) first: Option<(Place, String)>,
+}
+
+impl Finding {
+    /// A finding of the guard as one message: its first place, what was found, and what to do.
+    pub(super) fn into_fault(self) -> Box<Fault> {
+        let (place, particulars) = self.first.expect("the guard's findings have places");
+        let particulars = format!("{particulars}.\n{} ({})", self.title, counted(self.count, self.unit));
+        place
+            .fault(Cause::Suspect { kind: self.kind.name(), particulars })
+            .advise(self.advice.trim_end_matches('.'), [])
+    }
 }
 
 impl fmt::Display for Finding {

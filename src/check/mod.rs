@@ -1,27 +1,32 @@
 //! The evidence and the findings about scored responses. Nothing here reads: `dataset` brings the responses.
+//! Start at `guard`, which lists the tests of the log-probs. `structure` has those of ids, turns and states.
 
 mod alignment;
+mod changes;
 mod evidence;
+mod filled_zeros;
 mod findings;
+mod groups;
+mod guard;
 mod hints;
-mod parts;
+mod padding;
 pub(crate) mod scored;
+mod screen;
 mod structure;
-mod suspect;
 mod token;
 mod trials;
-mod zeros;
+mod zero_sides;
 
 use std::fmt;
 
 pub(crate) use evidence::Evidence;
 pub(crate) use findings::Findings;
 pub use findings::{Finding, Kind};
+use guard::Guard;
 pub(crate) use scored::{Keep, Response, TrialRecord, Values};
-use suspect::Batch;
 
 use crate::base::text::counted;
-use crate::{AcceptOptions, Cause, Fault, Result, SelectOptions, Setting, Side, Status, Wording};
+use crate::{AcceptOptions, Fault, Result, SelectOptions, Setting, Side, Status, Wording};
 
 /// What [`check`](crate::check::check) found. It prints as the command's text, and serialises as the command's JSON.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -79,8 +84,8 @@ pub(crate) fn examine(
     if findings.count(Kind::MissingLabel) == responses.len() && (has_ids || trials.is_empty()) && alike(responses) {
         findings.reclassify(Kind::MissingLabel, Kind::ScoresOnly);
     }
-    let batch = Batch::new(responses, trials);
-    for response in batch.responses() {
+    let guard = Guard::new(responses, trials);
+    for response in guard.responses() {
         let kind = match response.status {
             Status::Empty => Kind::EmptyResponse,
             Status::Ok if response.agreement == 0.0 && !response.evidence.is_zero(Side::Student) => {
@@ -91,8 +96,8 @@ pub(crate) fn examine(
         };
         findings.add(kind, 1, &response.place, String::new);
     }
-    batch.faults(&mut findings);
-    batch.notes(&mut findings);
+    guard.faults(&mut findings);
+    guard.notes(&mut findings);
     findings.allow(allowed);
     let turns = structure::turns(responses, &mut findings);
     structure::eligibility(&turns, select, &mut findings)?;
@@ -123,22 +128,34 @@ fn alike(responses: &[Response]) -> bool {
 
 /// Why the guard refuses these responses, if it does.
 pub(crate) fn refusal(rollouts: &[Response], trials: &[TrialRecord], allowed: &[Kind]) -> Option<Box<Fault>> {
-    let Finding { kind, title, count, unit, advice, first, .. } =
-        suspect_faults(rollouts, trials).into_iter().find(|finding| !allowed.contains(&finding.kind))?;
-    let (place, particulars) = first.expect("the guard's findings have places");
-    let particulars = format!("{particulars}.\n{title} ({})", counted(count, unit));
-    let fault = place.fault(Cause::Suspect { kind: kind.name(), particulars });
-    Some(
-        fault
-            .advise(advice.trim_end_matches('.'), [])
-            .advise("To list every finding, run", [Setting::Check])
-            .advise("To go on regardless, pass", [Setting::Allow(kind.name()), Setting::AllowSuspect]),
-    )
+    let finding = suspect_faults(rollouts, trials).into_iter().find(|finding| !allowed.contains(&finding.kind))?;
+    let ways_on = [Setting::Allow(finding.kind.name()), Setting::AllowSuspect];
+    let fault = finding.into_fault().advise("To list every finding, run", [Setting::Check]);
+    Some(fault.advise("To go on regardless, pass", ways_on))
 }
 
 /// The faults that the guard looks for.
 pub(crate) fn suspect_faults(rollouts: &[Response], trials: &[TrialRecord]) -> Vec<Finding> {
     let mut findings = Findings::new(Wording::default());
-    Batch::new(rollouts, trials).faults(&mut findings);
+    Guard::new(rollouts, trials).faults(&mut findings);
     findings.into_vec().into_iter().filter(|finding| finding.fault).collect()
+}
+
+/// What the user must be told of these responses although it stops nothing: one message for each of [`Kind::WARNED`].
+pub fn warnings(rollouts: &[Response], trials: &[TrialRecord]) -> Vec<Box<Fault>> {
+    let mut findings = Findings::new(Wording::default());
+    Guard::new(rollouts, trials).warnings(&mut findings);
+    let warned = findings.into_vec().into_iter().filter(|finding| Kind::WARNED.contains(&finding.kind));
+    warned.map(Finding::into_fault).collect()
+}
+
+/// The note that says why the guard could not judge whether the sides of these rollouts describe the same tokens.
+/// It is `None` if they clearly do, and if the guard has found a fault in them.
+pub fn unjudged_alignment(rollouts: &[Response]) -> Option<Finding> {
+    let guard = Guard::new(rollouts, &[]);
+    let [mut doubts, mut faults] = [(); 2].map(|()| Findings::new(Wording::default()));
+    guard.doubts(&mut doubts);
+    let doubt = doubts.into_vec().pop()?;
+    guard.faults(&mut faults);
+    (!guard::are_sides_at_fault(&faults)).then_some(doubt)
 }

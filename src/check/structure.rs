@@ -3,6 +3,7 @@
 use hashbrown::{HashMap, HashSet};
 
 use super::findings::{Findings, Kind};
+use super::token::share;
 use super::{Response, TrialRecord};
 use crate::base::text::excerpt;
 use crate::records::Name;
@@ -94,7 +95,10 @@ pub(crate) fn eligibility(turns: &Turns, options: &SelectOptions, findings: &mut
 /// Finds keys that are too fine or too coarse, over the tasks that have several trajectories.
 /// Every trajectory of a task starts alike, so first turns say nothing and are left out.
 pub(crate) fn sharing(turns: &Turns, findings: &mut Findings) {
+    /// Fewer visits than this show nothing.
     const ENOUGH_VISITS: usize = 20;
+    /// Up to this share of the visits is almost none of them.
+    const ALMOST_NONE: f32 = 0.05;
     let mut visits: Vec<(&TurnId, Id)> =
         turns.iter().filter_map(|(id, response)| Some((id, response.labels.state.as_ref()?.id()))).collect();
     visits.retain(|(_, state)| state.as_str() != Some(""));
@@ -119,11 +123,11 @@ pub(crate) fn sharing(turns: &Turns, findings: &mut Findings) {
     let of = |part: usize, what: &str| format!("{part} of {total} visits after the first turn {what}");
     match total {
         ..ENOUGH_VISITS => {}
-        _ if commonest * 20 >= total * 19 => {
+        _ if share(total - commonest, total) <= ALMOST_NONE => {
             findings
                 .add_general(Kind::StatesAlwaysShared, tasks, || of(commonest, "are to their task's commonest state"));
         }
-        _ if shared * 20 <= total => {
+        _ if share(shared, total) <= ALMOST_NONE => {
             findings.add_general(Kind::StatesNeverShared, tasks, || {
                 of(shared, "are to a state that another trajectory reaches")
             });

@@ -1,4 +1,4 @@
-//! A token's two log-probs in two bytes, and the measures that the tests of the sides share.
+//! A token's two log-probs in two bytes, and the words that every test uses for them.
 
 use std::ops::RangeInclusive;
 
@@ -8,58 +8,65 @@ use crate::Side;
 
 pub(super) const SIDES: [Side; 2] = [Side::Student, Side::Teacher];
 
+/// How unlikely a model finds a token, on a logarithmic scale where no one token outweighs the rest.
+/// A log-prob of exactly 0 gives 0, -0.001 gives 1, -0.1 gives 21, -1 gives 66 and -10 gives 117.
+pub(super) type Surprise = u8;
+
 /// A model finds a token hard at this surprise or more.
-pub(super) const HARD: u8 = surprise(-1.0);
-/// A model is all but sure of a token at this surprise or less.
-pub(super) const SURE: u8 = surprise(-0.15);
-/// Values that are just below 0. Top-p leaves hardly any: it turns them into exactly 0.
-pub(super) const JUST_BELOW_ZERO: RangeInclusive<u8> = 1..=surprise(-0.005);
+pub(super) const HARD: Surprise = surprise(-1.0);
+/// A model is all but sure of a token at this surprise or less. Above it, the model doubts the token.
+pub(super) const SURE: Surprise = surprise(-0.15);
+/// Values that are just below 0. A log-softmax in 16 bits and top-p both turn them into exactly 0.
+pub(super) const JUST_BELOW_ZERO: RangeInclusive<Surprise> = 1..=surprise(-0.003);
+/// Far below what guessing scores in any vocabulary, so no model writes such tokens one after another.
+pub(super) const UNWRITTEN: Surprise = surprise(-15.0);
 /// At this surprise or more, a value that repeats is a marker such as -100 and no model's opinion.
-pub(super) const MARKER: u8 = surprise(-50.0);
+pub(super) const MARKER: Surprise = surprise(-50.0);
 
-/// Differences between log-probs that are much nearer to 0 than this mean little.
+/// This is added to minus the log-prob before its logarithm is taken, since much smaller differences mean little.
 const FLOOR: f32 = 0.0625;
-/// A float's bits above this are its exponent and four more: a logarithm with 16 steps to a doubling.
-const SHIFT: u32 = 19;
+/// Without these low bits, a float is its exponent and four more bits: a logarithm with 16 steps to a doubling.
+const DROPPED_BITS: u32 = 19;
 
-/// A log-prob on a logarithmic scale, where no one token outweighs the rest. Only exactly 0 gives 0.
 #[inline(always)]
-pub(super) const fn surprise(logp: f32) -> u8 {
-    let steps = ((FLOOR - logp).to_bits() >> SHIFT) as i32 - (FLOOR.to_bits() >> SHIFT) as i32;
-    let steps = if steps < 0 { 0 } else { steps } + (logp != 0.0) as i32;
-    if steps > 255 { 255 } else { steps as u8 }
+pub(super) const fn surprise(logp: f32) -> Surprise {
+    let level = ((FLOOR - logp).to_bits() >> DROPPED_BITS) as i32 - (FLOOR.to_bits() >> DROPPED_BITS) as i32;
+    let level = if level < 0 { 0 } else { level } + (logp != 0.0) as i32;
+    if level > Surprise::MAX as i32 { Surprise::MAX } else { level as Surprise }
 }
 
 /// The log-prob that has this surprise, to within 6%.
-pub(super) fn logp(surprise: u8) -> f32 {
-    FLOOR - f32::from_bits(FLOOR.to_bits() + (u32::from(surprise.saturating_sub(1)) << SHIFT))
+pub(super) fn logp(surprise: Surprise) -> f32 {
+    FLOOR - f32::from_bits(FLOOR.to_bits() + (u32::from(surprise.saturating_sub(1)) << DROPPED_BITS))
 }
 
 pub(super) fn other(side: Side) -> Side {
     if side == Side::Student { Side::Teacher } else { Side::Student }
 }
 
-/// Each side's [`surprise`] at one token.
+/// `part / whole`, and 0 if there is nothing.
+pub(super) fn share(part: usize, whole: usize) -> f32 {
+    part as f32 / whole.max(1) as f32
+}
+
+/// Each side's [`Surprise`] at one token.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Token(u16);
 
 impl Token {
-    /// Exactly 0 on both sides.
-    pub const ZERO: Self = Self(0);
-
     #[inline(always)]
     pub fn new(student: f32, teacher: f32) -> Self {
-        Self(u16::from(surprise(student)) | (u16::from(surprise(teacher)) << 8))
+        Self(u16::from(surprise(student)) | (u16::from(surprise(teacher)) << Surprise::BITS))
     }
 
     #[inline(always)]
-    pub fn of(self, side: Side) -> u8 {
-        (if side == Side::Student { self.0 } else { self.0 >> 8 }) as u8
+    pub fn of(self, side: Side) -> Surprise {
+        (if side == Side::Student { self.0 } else { self.0 >> Surprise::BITS }) as Surprise
     }
 
-    /// How a side's surprise changed from the token before.
+    /// By how much a side's surprise rose from the token before.
     #[inline(always)]
-    pub fn step(self, before: Self, side: Side) -> i16 {
+    pub fn change(self, before: Self, side: Side) -> i16 {
         i16::from(self.of(side)) - i16::from(before.of(side))
     }
 
@@ -69,15 +76,9 @@ impl Token {
         SIDES.iter().all(|&side| self.of(side) <= SURE)
     }
 
-    /// Whether both sides put it so far below chance that neither model can have written it.
-    #[inline(always)]
-    pub fn is_unwritten(self) -> bool {
-        SIDES.iter().all(|&side| self.of(side) >= surprise(-15.0))
-    }
-
     /// Whether `side` is exactly 0 although the other finds the token hard.
     #[inline(always)]
-    pub fn is_unlikely_zero(self, side: Side) -> bool {
+    pub fn is_contradicted_zero(self, side: Side) -> bool {
         (self.of(side) == 0) & (self.of(other(side)) >= HARD)
     }
 }
@@ -86,10 +87,14 @@ impl Token {
 pub(super) const WINDOW: usize = 8;
 
 /// A response of up to this many tokens can be a single choice, such as a word and the end token.
-pub(super) const BRIEF: u32 = 3;
+pub(super) const BRIEF_TOKENS: u32 = 3;
 
-/// Which of the tokens around `at` stand out for a side, a bit for each. A loop keeps its shape as its values drift.
+/// Which of the tokens around `at` stand out as surprising to a side, with a bit for each.
+///
+/// An agent that loops repeats a few tokens many times, and that must not pass for much evidence. Its values drift
+/// from one repeat to the next but keep their shape, so the tests count each shape once.
 pub(super) fn shape(tokens: &[Token], at: usize, side: Side) -> u8 {
+    /// A token stands out if its surprise is this far above the window's mean, which is half a doubling.
     const MARGIN: u16 = 8;
     let start = at.saturating_sub(WINDOW / 2).min(tokens.len() - WINDOW);
     let window: [u16; WINDOW] = std::array::from_fn(|index| tokens[start + index].of(side).into());
@@ -97,70 +102,11 @@ pub(super) fn shape(tokens: &[Token], at: usize, side: Side) -> u8 {
     window.iter().fold(0, |bits, &surprise| (bits << 1) | u8::from(surprise > bar))
 }
 
-/// Sums over pairs of a student's step and a teacher's step.
-///
-/// Two models find the same tokens hard, so their surprise rises and falls together. Steps, unlike the values, are
-/// blind to a teacher that is lower throughout, and to a slow drift.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Steps {
-    pub count: u32,
-    product: i32,
-    student_squares: i32,
-    teacher_squares: i32,
-}
-
-impl Steps {
-    /// The most steps whose sums cannot overflow.
-    pub const MOST: usize = 1 << 15;
-
-    /// The steps between neighbouring tokens.
-    #[inline(always)]
-    pub fn along(tokens: &[Token]) -> Self {
-        let mut steps = Self::default();
-        for (before, token) in tokens.iter().zip(&tokens[1..]) {
-            steps.push(token.step(*before, Side::Student), token.step(*before, Side::Teacher));
-        }
-        steps
-    }
-
-    #[inline(always)]
-    pub fn push(&mut self, student: i16, teacher: i16) {
-        let (student, teacher) = (i32::from(student), i32::from(teacher));
-        self.count += 1;
-        self.product += student * teacher;
-        self.student_squares += student * student;
-        self.teacher_squares += teacher * teacher;
-    }
-
-    pub fn add(&mut self, other: &Self) {
-        self.count += other.count;
-        self.product += other.product;
-        self.student_squares += other.student_squares;
-        self.teacher_squares += other.teacher_squares;
-    }
-
-    /// From -1 to 1, and 0 if a side does not move.
-    #[inline(always)]
-    pub fn correlation(&self) -> f32 {
-        self.product as f32 / (self.student_squares as f32 * self.teacher_squares as f32 + 1.0).sqrt()
-    }
-
-    /// As the correlation, but lower if one side's steps are larger than the other's.
-    pub fn likeness(&self) -> f32 {
-        2.0 * self.product as f32 / (self.student_squares as f32 + self.teacher_squares as f32 + 1.0)
-    }
-
-    /// Whether each side tells hard tokens from easy ones, which an untrained model does not.
-    #[inline(always)]
-    pub fn both_move(&self) -> bool {
-        const LEAST_STEP: i32 = 14;
-        self.student_squares.min(self.teacher_squares) >= self.count as i32 * LEAST_STEP * LEAST_STEP
-    }
-
-    /// Whether both sides move, and by like amounts.
-    #[inline(always)]
-    pub fn are_comparable(&self) -> bool {
-        let (student, teacher) = (self.student_squares, self.teacher_squares);
-        self.both_move() && student.min(teacher) >= student.max(teacher) / 4
-    }
+/// What tells one hard token from another that is no repeat of it: its [`shape`], and how far back the last hard token
+/// was. A strong model's hard tokens stand alone, so they have the same shape and differ only in that distance.
+pub(super) fn context(tokens: &[Token], at: usize, side: Side) -> (u8, usize) {
+    /// All longer distances count as this one.
+    const FURTHEST_BACK: usize = 32;
+    let earlier = tokens[..at].iter().rev().take(FURTHEST_BACK);
+    (shape(tokens, at, side), earlier.take_while(|token| token.of(side) < HARD).count())
 }

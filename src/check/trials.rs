@@ -3,12 +3,23 @@
 use hashbrown::{HashMap, HashSet};
 
 use super::findings::{Findings, Kind};
-use super::parts::Member;
+use super::groups::Member;
 use super::structure::describe;
-use super::token::{BRIEF, SIDES, Token, surprise};
+use super::token::{BRIEF_TOKENS, SIDES};
 use super::{Response, TrialRecord};
 use crate::Status;
 use crate::base::text::counted;
+
+/// Equal sides are a fault if their [`Rarity`] is at least this, which is one chance in a million.
+const TOO_RARE: f64 = 13.8;
+/// It takes this many tokens of rollouts, with this mean absolute gap in nats, to show that the models differ.
+/// Two copies of one model differ by less, through rounding.
+const FEWEST_TOKENS: f64 = 200.0;
+const LEAST_MEAN_GAP: f64 = 0.05;
+/// If this share of the rollouts' tokens are certain ties, the models are sure ones, and any number more is no surprise.
+const COMMON: f64 = 0.01;
+/// Certain tokens come in runs, so only this many of a response's count as separate events.
+const MOST_CERTAIN_TIES: u32 = 2;
 
 /// Equal for copies of a response.
 fn scores(response: &Response) -> (u32, u64, u64) {
@@ -38,76 +49,73 @@ pub(super) fn repeats(trials: &[TrialRecord], findings: &mut Findings) {
 
 /// How seldom the rollouts' sides are equal at a token, as minus the logarithm of the chance.
 struct Rarity {
-    /// Where they are not 0.
-    tie: f64,
-    both_zero: f64,
+    certain_tie: f64,
+    uncertain_tie: f64,
 }
 
 impl Rarity {
-    /// `None` unless the rollouts show that the models differ, by more than two copies of one model do.
+    /// `None` unless the rollouts show that the models differ.
     fn of(rollouts: &[Member]) -> Option<Self> {
-        const FEWEST_TOKENS: f64 = 200.0;
+        let (mut tokens, mut gap, mut certain_ties, mut uncertain_ties) = (0.0, 0.0, 0.0, 0.0);
         let mut seen = HashSet::new();
-        let distinct: Vec<&Response> =
-            rollouts.iter().map(|member| member.response).filter(|response| seen.insert(scores(response))).collect();
-        let sum = |of: &dyn Fn(&Response) -> f64| distinct.iter().map(|response| of(response)).sum::<f64>();
-        let tokens = sum(&|response| response.tokens.into());
-        let mean_gap = sum(&|response| -response.agreement * f64::from(response.tokens)) / tokens;
-        let identical = rollouts.iter().filter(|member| member.response.agreement == 0.0).count();
-        let sampled = sum(&|response| response.evidence.sample.len() as f64);
-        let zeros =
-            sum(&|response| response.evidence.sample.iter().filter(|&&token| token == Token::ZERO).count() as f64);
-        (tokens >= FEWEST_TOKENS && mean_gap >= 0.05).then(|| Self {
-            tie: (tokens / (1.0 + sum(&|response| response.evidence.ties.into()))).ln(),
-            both_zero: if identical * 100 > rollouts.len() { 0.0 } else { (sampled / (1.0 + zeros)).ln() },
+        for response in rollouts.iter().map(|member| member.response).filter(|response| seen.insert(scores(response))) {
+            tokens += f64::from(response.tokens);
+            gap -= response.agreement * f64::from(response.tokens);
+            certain_ties += f64::from(response.evidence.ties.certain);
+            uncertain_ties += f64::from(response.evidence.ties.uncertain);
+        }
+        // One is added to each count, since what has not been seen can still happen.
+        (tokens >= FEWEST_TOKENS && gap / tokens >= LEAST_MEAN_GAP).then(|| Self {
+            certain_tie: if certain_ties / tokens >= COMMON { 0.0 } else { (tokens / (certain_ties + 1.0)).ln() },
+            uncertain_tie: ((tokens - certain_ties) / (uncertain_ties + 1.0)).ln(),
         })
     }
 
-    /// That of a response whose sides are equal. Sure tokens come in runs, so only a few of its zeros count.
+    /// That of a response whose sides are equal.
     fn of_response(&self, response: &Response) -> f64 {
         let ties = response.evidence.ties;
-        self.tie * f64::from(ties) + self.both_zero * f64::from(response.tokens.saturating_sub(ties).min(2))
+        self.certain_tie * f64::from(ties.certain.min(MOST_CERTAIN_TIES))
+            + self.uncertain_tie * f64::from(ties.uncertain)
     }
 
-    /// That of some responses whose sides are equal, each counted once. They are `all` of their trial's, or not.
-    fn of_responses(&self, responses: &[Response], all: bool) -> f64 {
-        let mut seen = HashSet::new();
-        let identical = responses.iter().filter(|response| is_identical(response));
-        let distinct = identical.filter(|response| seen.insert((response.tokens, &response.evidence.sample)));
-        let rarity = |response: &Response| match !all && is_sure_choice(response) {
-            true => self.of_response(response).min(self.tie.max(self.both_zero)).min(0.75 * TOO_RARE),
-            false => self.of_response(response),
-        };
-        distinct.map(rarity).sum()
+    /// That of the responses of a trial whose sides are equal. A repeat within its bridge or its continuation adds none.
+    fn of_trial(&self, trial: &TrialRecord) -> f64 {
+        let is_all_identical = !trial.continuation.is_empty() && played(trial).all(is_identical);
+        let mut rarity = 0.0;
+        for responses in [&trial.bridge, &trial.continuation] {
+            let mut seen = HashSet::new();
+            for response in responses.iter().filter(|response| is_identical(response)) {
+                let is_new = seen.insert((response.tokens, &response.evidence.sample));
+                if is_new && (is_all_identical || !is_certain_choice(response)) {
+                    rarity += self.of_response(response);
+                }
+            }
+        }
+        rarity
     }
 }
-
-/// One chance in a million.
-const TOO_RARE: f64 = 13.8;
 
 fn is_identical(response: &Response) -> bool {
     response.status == Status::Ok && response.agreement == 0.0
 }
 
-/// Both models are sure of a brief response. That is one event, as a single token is, and never proof by itself.
-fn is_sure_choice(response: &Response) -> bool {
-    let is_sure = |token: &Token| SIDES.iter().all(|&side| token.of(side) <= surprise(-0.001));
-    response.tokens <= BRIEF && response.evidence.sample.iter().all(is_sure)
+/// Any two models can be certain of a brief answer, so that counts only if the rest of its trial is identical too.
+fn is_certain_choice(response: &Response) -> bool {
+    response.tokens <= BRIEF_TOKENS && response.evidence.ties.uncertain == 0
 }
 
 /// Finds trials with responses whose sides are equal, which have the best agreement that there is.
 pub(super) fn identical_sides(rollouts: &[Member], trials: &[TrialRecord], findings: &mut Findings) {
-    let any = trials.iter().flat_map(played).any(is_identical);
-    let Some(rarity) = any.then(|| Rarity::of(rollouts)).flatten() else { return };
-    for trial in trials {
-        let identical: Vec<_> = played(trial).filter(|response| is_identical(response)).collect();
-        let all = !trial.continuation.is_empty() && identical.len() == played(trial).count();
-        if rarity.of_responses(&trial.bridge, all) + rarity.of_responses(&trial.continuation, all) >= TOO_RARE {
-            findings.add(Kind::IdenticalTrialSides, 1, &identical[0].place, || {
-                let what = if identical[0].evidence.ties == 0 { "both 0" } else { "equal" };
-                let tokens = counted(identical[0].tokens, "active token");
-                format!("the sides are {what} on {tokens}, although the models differ elsewhere")
-            });
-        }
+    if !trials.iter().flat_map(played).any(is_identical) {
+        return;
+    }
+    let Some(rarity) = Rarity::of(rollouts) else { return };
+    for trial in trials.iter().filter(|trial| rarity.of_trial(trial) >= TOO_RARE) {
+        let first = played(trial).find(|response| is_identical(response)).expect("only identical responses are rare");
+        findings.add(Kind::IdenticalTrialSides, 1, &first.place, || {
+            let what = if SIDES.iter().all(|&side| first.evidence.is_zero(side)) { "both 0" } else { "equal" };
+            let tokens = counted(first.tokens, "active token");
+            format!("the sides are {what} on {tokens}, although the models differ elsewhere")
+        });
     }
 }

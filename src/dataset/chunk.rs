@@ -65,7 +65,7 @@ impl Chunk {
                 self.faults.push(*fault.advise("To leave such responses unscored, pass", [Setting::SkipInvalid]));
             }
             if response.status == Status::Ok && scan.evidence {
-                response.evidence = Evidence::of(batch, span, response.tokens as usize);
+                response.evidence.gather(batch, span, response.tokens as usize);
             }
             if let Some(gaps) = &gaps {
                 response.kept.get_or_insert_default().gaps = Some(match gaps {
@@ -93,6 +93,7 @@ fn unscored(reader: Reader, scan: &Scan, packed: &mut Packed) -> Judged<Response
     if scan.options.keep.token_ids {
         response.kept.get_or_insert_default().token_ids = Some(reader.response_ids(extent)?);
     }
+    response.evidence = Evidence::new(reader.ends(extent, packed)?);
     if reader.rules.demands.own_fields {
         let json = reader.record.json(extent).map_err(|cause| reader.place.fault(cause))?;
         response.kept.get_or_insert_default().json = Some(json);

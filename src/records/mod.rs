@@ -3,6 +3,7 @@
 //! A format decodes its bytes into [`Record`]s and judges nothing. [`Rules`] then reads each record, so the same row
 //! means the same in JSON Lines, Parquet, an array file and memory.
 
+mod ends;
 mod fields;
 mod labels;
 mod lookalikes;
@@ -15,6 +16,7 @@ mod tokens;
 mod trials;
 mod value;
 
+pub(crate) use ends::Ends;
 pub use fields::Fields;
 pub(crate) use fields::{FIELDS, Field, split_at_each};
 pub use labels::{Labels, Name};

@@ -104,6 +104,12 @@ impl Packed {
         self.offsets.push(end as u64);
     }
 
+    /// The student's and the teacher's log-prob at one token of the response that was finished last.
+    pub(super) fn last_values(&self, token: usize) -> [f64; 2] {
+        let start = self.offsets[self.responses() - 1] as usize;
+        self.sides.each_ref().map(|side| side.view().number(0, start + token))
+    }
+
     /// The mask of the response that was finished last.
     pub(super) fn last_mask(&self) -> &[u8] {
         &self.mask[self.offsets[self.responses() - 1] as usize..]

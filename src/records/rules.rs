@@ -149,7 +149,11 @@ impl<'a> Rules<'a> {
         match field {
             _ if self.fields.is_renamed(field) => false,
             Field::Observation | Field::Actions => has_every_state,
-            Field::TokenIds | Field::StudentTokenIds => !self.demands.count_ids && !has(Field::TeacherTokenIds),
+            Field::TokenIds | Field::StudentTokenIds => {
+                // Without a mask or lengths, only the ids can show the guard that a run of zeros is no padding.
+                let has_ends = has(Field::Mask) || has(Field::Lengths);
+                !self.demands.count_ids && !has(Field::TeacherTokenIds) && (has_ends || !self.demands.compare_ids)
+            }
             _ => false,
         }
     }

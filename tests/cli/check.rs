@@ -1,5 +1,7 @@
 //! Each kind of finding, planted in the real rollouts.
 
+use frontier_opd::check::unjudged_alignment;
+use frontier_opd::io::{Input, Needs, ReadOptions, read_rollouts};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -218,6 +220,62 @@ fn a_format_that_both_models_are_sure_of_is_right() {
 
     let teacher = |index: usize| [&[-0.008 * (index % 2) as f64][..], &[0.0; 11]].concat();
     pipe("select -", altered(|index, row| set_sides(row, &[0.0; 12], &teacher(index)))).ok();
+}
+
+#[test]
+fn zeros_on_both_sides_are_a_warning_and_never_a_stop() {
+    let solved = |row: &mut Value| set_sides(row, &[0.0; 12], &[0.0; 12]);
+    let every_task = altered(|_, row| solved(row));
+    let some_tasks = altered(|index, row| {
+        if index < 100 {
+            solved(row)
+        }
+    });
+    for (input, count) in [(every_task, 275), (some_tasks, 100)] {
+        let (passed, found) = findings("check -", &input);
+        assert!(passed && found.contains(&("all_zeros".into(), count)), "{found:?}");
+        assert_eq!(pipe("select -", input).rows().len(), 32);
+    }
+}
+
+/// A student in bf16 that has learned one call by heart, with one token in it that its teacher would not write.
+#[test]
+fn one_contradicted_zero_is_no_fault_however_often_it_is_repeated() {
+    let input = altered(|index, row| {
+        let mut teacher = [0.0; 20];
+        teacher[6] = -10.0 - index as f64 / 20.0;
+        set_sides(row, &[0.0; 20], &teacher);
+    });
+    let (passed, found) = findings("check -", &input);
+    assert!(passed && found.contains(&("all_zeros".into(), 275)), "{found:?}");
+}
+
+#[test]
+fn a_trial_that_sure_models_solve_is_right() {
+    let rollouts = altered(|_, row| {
+        let [student, teacher] = ["student_logp", "teacher_logp"].map(|side| [values(&row[side]), vec![0.0]].concat());
+        set_sides(row, &student, &teacher);
+    });
+    let mut trials = load(TRIALS);
+    trials[0]["bridge"] = json!([response(&[0.0; 9], &[0.0; 9])]);
+    trials[0]["continuation"] = (10..13).map(|length| response(&vec![0.0; length], &vec![0.0; length])).collect();
+    let folder = Folder::new();
+    folder.write("rollouts", rollouts).write("trials", lines(&trials));
+    folder.run("accept rollouts trials").ok();
+    folder.run("accept ROLLOUTS trials").fails(&["--allow identical_trial_sides"]);
+}
+
+#[test]
+fn rollouts_whose_alignment_cannot_be_judged_say_why() {
+    let unjudged = |input: String| {
+        let options = ReadOptions { needs: Needs::Ids, allow_suspect: true, ..ReadOptions::default() };
+        unjudged_alignment(&read_rollouts(&[Input::json("rows", input.into())], &options).unwrap())
+    };
+    let note = unjudged(altered(|_, row| set_sides(row, &[-0.5, -1.0], &[-0.2, -2.0]))).unwrap();
+    assert_eq!(note.kind.name(), "unknown_alignment");
+    assert_eq!(note.places, ["rows, row 0: no response has 8 active tokens"]);
+    assert_eq!(unjudged(altered(|_, _| {})), None);
+    assert_eq!(unjudged(altered(|_, row| row["teacher_logp"].as_array_mut().unwrap().rotate_right(1))), None);
 }
 
 /// A small nucleus gives exactly 0 to any token above one half, which the teacher may well find hard.

@@ -11,7 +11,7 @@ Row = dict[str, Any]
 Values = list[float]
 Plant = Callable[[list[Row]], list[Row]]
 STUDENT, TEACHER = "student_logp", "teacher_logp"
-FIELDS = ("task", "trajectory", "turn", "mask", STUDENT, TEACHER)
+FIELDS = ("task", "trajectory", "turn", "mask", "token_ids", STUDENT, TEACHER)
 """Those that the tests of the sides read."""
 
 
@@ -27,6 +27,22 @@ def load(path: Path) -> list[Row]:
     """The rows of a JSON Lines file."""
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as file:
         return [json.loads(line) for line in file]
+
+
+def strong_pair(responses: int, tokens: int, seed: int) -> list[Row]:
+    """Made-up rollouts of two strong models: two thirds of the tokens are certain, and one in 25 is below -1."""
+    draw = random.Random(seed)
+
+    def log_prob() -> float:
+        certain, likely, hard = -(10 ** draw.uniform(-8, -4.5)), -(10 ** draw.uniform(-4, 0)), -draw.uniform(1, 3)
+        return draw.choices([certain, likely, hard], weights=[65, 31, 4])[0]
+
+    rows = []
+    for row in range(responses):
+        student = [log_prob() for _ in range(tokens)]
+        teacher = [value * 10 ** draw.gauss(0.15, 0.5 if value > -0.1 else 0.2) for value in student]
+        rows.append({"task": row // 4, "trajectory": row % 4, "turn": 0, STUDENT: student, TEACHER: teacher})
+    return rows
 
 
 def each(side: str, change: Callable[[Values], Values]) -> Plant:
