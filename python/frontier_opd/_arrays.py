@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ._native import Array
+from ._native import Array, numbers
 
 ArrayLike: TypeAlias = Any
 """A numpy, torch, CuPy or other DLPack array, or nested lists."""
@@ -241,31 +241,20 @@ def is_list(values: object) -> bool:
 
 def from_list(name: str, values: ArrayLike, dtype: type[np.generic] | None) -> NDArray[Any]:
     """Nested lists as an array. None becomes NaN in floats; with no `dtype`, the values must be integers."""
-    _check_inner_arrays(name, values)
+    leaves = _with_numpy_leaves(name, values)
     try:
-        try:
-            array = np.array(values, dtype)
-        except (TypeError, RuntimeError):  # numpy cannot read a tensor that is bfloat16, on a GPU or in autograd.
-            array = np.array(_with_numpy_leaves(name, values), dtype)
+        array = np.asarray(leaves, dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"{name} is not a regular array of numbers: {error}") from None
     return array.astype(np.int64) if dtype is None and array.size == 0 else array
 
 
-def _check_inner_arrays(name: str, values: Sequence[Any]) -> None:
-    if values and isinstance(values[0], (int, float)):
-        return
-    for value in values:
-        if isinstance(value, (list, tuple)):
-            _check_inner_arrays(name, value)
-        elif not isinstance(value, (int, float, np.generic)):
-            library_of(value).check_readable(name, value)
-
-
-def _with_numpy_leaves(name: str, values: ArrayLike) -> Any:
-    if isinstance(values, (list, tuple)):
-        return [_with_numpy_leaves(name, value) for value in values]
-    return values if library_of(values) is NUMPY else to_numpy(name, values)
+def _with_numpy_leaves(name: str, values: Any) -> Any:
+    """numpy cannot read a tensor that is bfloat16, on a GPU or in autograd, so each array in the lists is converted."""
+    if not isinstance(values, (list, tuple)):
+        return to_numpy(name, values) if is_array(values) else values
+    plain = numbers(values if isinstance(values, list) else list(values))
+    return [_with_numpy_leaves(name, value) for value in values] if plain is None else plain
 
 
 class Call:

@@ -7,34 +7,32 @@ from __future__ import annotations
 
 import io
 import os
-import sys
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _json
+from . import _json, _native
 from ._arrays import from_list, is_array, is_list, to_numpy
 from ._columns import LABELS, field_of, one_each, refuse_rounded
+from ._frames import ArrowTable, arrow_stream, is_table, table_rows
 from ._native import Array, Input
 from ._ragged import is_ragged, rows_of
 
-Path: TypeAlias = "str | os.PathLike[str]"
-Paths: TypeAlias = "Path | Iterable[Path]"
-Data: TypeAlias = Any
+Path: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = Path | Iterable[Path]
+Data: TypeAlias = Path | Iterable[Mapping[str, Any]] | Mapping[str, Any] | ArrowTable | Iterable[Path | ArrowTable]
 """A file's path, a list of dicts, a dict of columns, or a table; or a list of paths and tables, read as one batch."""
 Allowed: TypeAlias = bool | str | Collection[str]
 """What the guard lets pass: True for every kind of fault, or the names of some."""
 Role: TypeAlias = Literal["rollouts", "trials"]
 
 _SIDES = ("student_logp", "teacher_logp")
-PER_TOKEN = (*_SIDES, "mask", "token_ids", "student_token_ids", "teacher_token_ids")
 _INTEGERS = (*LABELS, "lengths", "offsets")
-BULKY = "student_prompt_ids"
-"""No rule reads this field, and it grows with the square of a trajectory's length."""
+_ALWAYS_PASSED_ENTRIES = 64
+"""A list or a text of no more than this goes to the readers whatever its name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +58,17 @@ class Reading:
         """What these fields are called in the data."""
         return [self.fields.get(name, name) for name in names]
 
+    def per_token_sources(self) -> list[str]:
+        """What the fields with an entry for each token are called in the data."""
+        return _native.sources(self)[1]
+
+    def sought_keys(self) -> set[str]:
+        """The keys of a record under which the readers look for a field, or for a nested one."""
+        sought = _native.sources(self)[0]
+        return {
+            ".".join(steps[:end]) for steps in (name.split(".") for name in sought) for end in range(len(steps) + 1)
+        }
+
 
 def inputs(data: Data, role: Role, reading: Reading) -> list[Input]:
     """The native form of `data`, whose `role` names it in messages."""
@@ -70,7 +79,7 @@ def inputs(data: Data, role: Role, reading: Reading) -> list[Input]:
     # An open file iterates too, and its lines would be taken for names.
     if isinstance(data, (bytes, io.IOBase)) or not isinstance(data, Iterable):
         raise _unreadable(data, role)
-    parts = list(data)
+    parts: list[Any] = list(data)
     if not parts and not isinstance(data, (list, tuple)):
         raise ValueError(f"no file was given for the {role}, and no rows")
     if not parts or isinstance(parts[0], Mapping):
@@ -81,84 +90,73 @@ def inputs(data: Data, role: Role, reading: Reading) -> list[Input]:
     return [part for part in found if part is not None]
 
 
-def table_rows(data: Any, labels: Iterable[str] = LABELS) -> Any:
-    """The rows of a pandas, polars or pyarrow table as dicts. Anything else is returned as it is."""
-    if _is_a(data, "pandas", "DataFrame"):
-        # As in its Arrow stream, an index with a name is a column.
-        named = [name for name in data.index.names if name is not None and name not in data.columns]
-        data = data.reset_index(named) if named else data
-        names, rows = data.columns, data.to_dict("records")
-    elif _is_a(data, "polars", "DataFrame"):
-        names, rows = data.columns, data.iter_rows(named=True)
-    elif _is_a(data, "pyarrow", "Table") or _is_a(data, "pyarrow", "RecordBatch"):
-        names, rows = data.column_names, data.to_pylist()
-    else:
-        return data
-    # In the rows, every float is a float64.
-    for label in labels:
-        if label in names:
-            refuse_rounded(label, data[label])
-    return rows
-
-
 def _unreadable(data: object, role: Role) -> TypeError:
     return TypeError(
         f"the {role} must be a file's path, dicts, a dict of columns or a table, not {type(data).__name__}"
     )
 
 
-def _is_a(data: object, module: str, name: str) -> bool:
-    """`isinstance` with no import: if `data` is of a library's class, that library is loaded."""
-    return isinstance(data, getattr(sys.modules.get(module), name, ()))
-
-
 def _file_or_table(data: Any, name: str, role: Role, reading: Reading) -> Input | None:
     if isinstance(data, (str, os.PathLike)):
         return Input.file(data)
-    if _is_a(data, "datasets", "Dataset"):
-        if data.format["type"] == "custom":  # Its transform makes the rows, and Arrow would not show that.
-            return from_rows(list(data), name, role, reading)
-        tables = data.with_format("arrow").iter(batch_size=4096)
-        batches = (batch for table in tables for batch in table.to_batches())
-        data = sys.modules["pyarrow"].RecordBatchReader.from_batches(data.data.schema, batches)
-    if _is_a(data, "pandas", "DataFrame"):
-        # The stream needs pandas 2.2 and pyarrow, and a DataFrame can hold what Arrow cannot, such as tensors.
-        with suppress(AttributeError, ImportError, TypeError, ValueError, OverflowError, NotImplementedError):
-            if not any(_holds_masked_arrays(data[source]) for source in reading.sources(*PER_TOKEN) if source in data):
-                return Input.arrow(name, data.__arrow_c_stream__())
-        return from_rows(table_rows(data, reading.sources(*LABELS)), name, role, reading)
-    if _is_a(data, "polars", "DataFrame"):
-        kinds = {column: _standard_type(kind) for column, kind in data.schema.items()}
-        data = data.cast({column: kind for column, kind in kinds.items() if kind != data[column].dtype})
-    return Input.arrow(name, data.__arrow_c_stream__()) if hasattr(data, "__arrow_c_stream__") else None
-
-
-def _holds_masked_arrays(series: Any) -> bool:
-    """pyarrow would drop their masks."""
-    return series.dtype == object and any(isinstance(cell, np.ma.MaskedArray) for cell in series)
-
-
-def _standard_type(kind: Any) -> Any:
-    """polars exports its nulls and its 128-bit integers in forms that Arrow's C interface does not have."""
-    polars = sys.modules["polars"]
-    if isinstance(kind, polars.List):
-        return polars.List(_standard_type(kind.inner))
-    if isinstance(kind, polars.Array):
-        return polars.Array(_standard_type(kind.inner), kind.size)
-    if isinstance(kind, polars.Struct):
-        return polars.Struct({inner.name: _standard_type(inner.dtype) for inner in kind.fields})
-    wide = polars.Decimal(38, 0)
-    return {"Null": polars.Float64, "Int128": wide, "UInt128": wide}.get(str(kind), kind)
+    if not is_table(data):
+        return None
+    if (stream := arrow_stream(data, reading.per_token_sources())) is not None:
+        return Input.arrow(name, stream)
+    return from_rows(list(table_rows(data, reading.sources(*LABELS))), name, role, reading)
 
 
 def from_rows(rows: list[Any], name: str, role: Role, reading: Reading) -> Input:
     """Dicts. Log-probs go as arrays where they can, since printing them as JSON is far slower."""
-    arrays = _packed(rows, reading) if role == "rollouts" and not reading.keep_records else {}
-    if not arrays:
+    if reading.keep_records or not all(isinstance(row, Mapping) for row in rows):
         return Input.json(name, _lines(rows, name, reading))
-    packed = (arrays.keys() - {"offsets"}) | ({BULKY} - set(reading.fields.values()))
-    others = [{key: value for key, value in row.items() if key not in packed} for row in rows]
-    return Input.arrays(name, _lend(arrays), _lines(others, name, reading))
+    arrays, offsets = _packed(rows, reading) if role == "rollouts" else ({}, None)
+    lighten = _Lightener(reading, arrays.keys())
+    lines = _lines(map(lighten.response if role == "rollouts" else lighten.trial, rows), name, reading)
+    if offsets is None:
+        return Input.json(name, lines)
+    return Input.arrays(name, _lend(arrays | {"offsets": offsets}), lines)
+
+
+class _Lightener:
+    """Leaves out of the JSON what went as arrays, and the contents of bulky fields that the readers do not look for.
+
+    The readers look at a field of another name only to see whether it is a mask or a length. A list or a text that is
+    longer than the log-probs is neither, and prompts, which grow with the square of an episode's turns, are such.
+    """
+
+    def __init__(self, reading: Reading, packed: Collection[str]) -> None:
+        self._packed, self._sought = set(packed), reading.sought_keys()
+        (self._student,) = reading.sources("student_logp")
+        self._parts = {"bridge", "continuation", *reading.sources("bridge", "continuation")}
+
+    def response(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        student = row.get(self._student)
+        if self._student not in self._packed and not _is_flat_list(student):
+            return row
+        longest = max(len(row[self._student]), _ALWAYS_PASSED_ENTRIES)
+        return {
+            key: value if key in self._sought or _entries(value) <= longest else "" if isinstance(value, str) else []
+            for key, value in row.items()
+            if key not in self._packed
+        }
+
+    def trial(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        def part(responses: list[Any]) -> list[Any]:
+            return [self.response(each) if isinstance(each, Mapping) else each for each in responses]
+
+        return {key: part(value) if key in self._parts and type(value) is list else value for key, value in row.items()}
+
+
+def _is_flat_list(values: object) -> bool:
+    return isinstance(values, list) and bool(values) and isinstance(values[0], (int, float))
+
+
+def _entries(value: object) -> int:
+    """The length of a list, a text or an array, and 0 for any other value."""
+    if value is None or isinstance(value, (int, float, dict)):
+        return 0
+    return len(value) if isinstance(value, Sequence) else next(iter(getattr(value, "shape", ())), 0)
 
 
 def _lines(rows: Iterable[Any], name: str, reading: Reading) -> bytes:
@@ -170,22 +168,25 @@ def _lend(arrays: Mapping[str, NDArray[Any]]) -> list[Array]:
     return [Array.from_numpy(str(name), np.require(array, requirements="C"), False) for name, array in arrays.items()]
 
 
-def _packed(rows: list[Any], reading: Reading) -> dict[str, NDArray[Any]]:
-    """The per-token fields that are plain rows of numbers, as long as the student's, end to end. With `offsets`."""
-    if not rows or "offsets" in reading.fields or not all(isinstance(row, Mapping) for row in rows):
-        return {}
+def _packed(rows: list[Any], reading: Reading) -> tuple[dict[str, NDArray[Any]], NDArray[np.int64] | None]:
+    """The per-token fields that are flat rows of numbers as long as the student's, end to end, and their offsets.
+
+    There are none unless both sides are. What is not packed goes as JSON, and the readers say if it is wrong.
+    """
+    if not rows or "offsets" in reading.fields:
+        return {}, None
     sides, arrays = reading.sources(*_SIDES), {}
     lengths: list[int] | None = None
-    for source in reading.sources(*PER_TOKEN):
-        kinds = "fiu" if source in sides else "fiub" if [source] == reading.sources("mask") else "iu"
-        parts = _number_rows(rows, source, kinds)
+    for source in reading.per_token_sources():
+        # JSON would keep a bool from passing for a log-prob or a token's id.
+        parts = _number_rows(rows, source, "fiub" if [source] == reading.sources("mask") else "fiu")
         if parts is not None and lengths in (None, its_lengths := list(map(len, parts))):
             # An empty list is float64 to numpy, and would widen the others.
             arrays[source], lengths = np.concatenate([part for part in parts if len(part)] or parts), its_lengths
         elif source in sides:
-            return {}
+            return {}, None
     floats = {side: arrays[side].astype(np.float64) for side in sides if arrays[side].dtype.kind != "f"}
-    return arrays | floats | {"offsets": np.cumsum([0, *(lengths or [])])}
+    return arrays | floats, np.cumsum([0, *(lengths or [])])
 
 
 def _number_rows(rows: list[Any], source: str, kinds: str) -> list[NDArray[Any]] | None:
@@ -193,12 +194,12 @@ def _number_rows(rows: list[Any], source: str, kinds: str) -> list[NDArray[Any]]
     parts = []
     for row in rows:
         values = row.get(source)
-        try:
-            # Not `from_list`, which would turn None and text into numbers.
+        part: NDArray[Any] | None = None
+        if isinstance(values, (list, tuple)):
+            part = _native.numbers(values if isinstance(values, list) else list(values))
+        elif is_array(values):
             part = to_numpy(source, values)
-        except (TypeError, ValueError, RuntimeError):
-            return None
-        if part.ndim != 1 or (len(part) and part.dtype.kind not in kinds):
+        if part is None or part.ndim != 1 or (len(part) and part.dtype.kind not in kinds):
             return None
         parts.append(part)
     return parts
@@ -225,7 +226,7 @@ def _from_arrays(columns: Mapping[str, Any], name: str, reading: Reading) -> Inp
     student, teacher, offsets, lengths = reading.sources(*_SIDES, "offsets", "lengths")
     arrays = {side: _as_array(side, columns[side], np.float64) for side in (student, teacher)}
     is_packed = arrays[student].ndim == 1
-    arrays_even_as_lists = [offsets, lengths, *(reading.sources(*PER_TOKEN) if is_packed else ())]
+    arrays_even_as_lists = [offsets, lengths, *(reading.per_token_sources() if is_packed else ())]
     for key, values in columns.items():
         is_dense = is_array(values) and not isinstance(values, Mapping) and not is_ragged(values)
         if key not in arrays and (is_dense or (key in arrays_even_as_lists and is_list(values))):

@@ -22,15 +22,25 @@ def lines(records: Iterable[Any], place: str, labels: Collection[str] = LABELS, 
         labels: The fields that hold ids, which a narrow float must not have rounded.
         whole: False if the lines are only to be scored. A value that JSON cannot hold then becomes its type's name.
     """
-    encode = json.JSONEncoder(default=_plain if whole else _plain_or_named, skipkeys=not whole).encode
+    convert, has_arrays = _plain if whole else _plain_or_named, False
+
+    def default(value: Any) -> Any:
+        nonlocal has_arrays
+        has_arrays = True
+        return convert(value)
+
+    encode = json.JSONEncoder(default=default, skipkeys=not whole).encode
     for number, record in enumerate(records):
         if not isinstance(record, Mapping):
             raise TypeError(f"{place} {number} must be a dict, not {type(record).__name__}")
         try:
-            for name in labels:
+            has_arrays = False
+            line = encode(record)
+            # Python's own floats are as wide as JSON's.
+            for name in labels if has_arrays else ():
                 if hasattr(value := field_of(record, name), "dtype"):
                     refuse_rounded(name, value)
-            yield encode(record) + "\n"
+            yield line + "\n"
         except TypeError as error:
             raise TypeError(f"{place} {number}: {error}") from None
         except ValueError as error:

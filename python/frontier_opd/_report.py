@@ -12,7 +12,8 @@ from . import _native
 from ._arrays import OnInvalid
 from ._columns import count
 from ._files import _listed
-from ._inputs import Data, Path, Paths, Reading, _is_a, inputs
+from ._frames import is_a
+from ._inputs import Data, Path, Paths, Reading, inputs
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def report(
 
 def _is_run(data: object) -> bool:
     is_folder = isinstance(data, (str, os.PathLike)) and os.path.isdir(data)
-    return is_folder or _is_a(data, "frontier_opd.loop", "LoopResult")
+    return is_folder or is_a(data, "frontier_opd.loop", "LoopResult")
 
 
 def _step(run: Any, name: str, reading: Reading) -> Path | _Batch:

@@ -8,11 +8,12 @@ from typing import Any
 from . import _json, _native
 from ._arrays import ArrayLike
 from ._columns import Column, one_each
-from ._inputs import Path, table_rows
+from ._frames import ArrowTable, table_rows
+from ._inputs import Path
 from ._ragged import matching_rows
 
 
-def save_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+def save_records(path: Path, records: Iterable[Mapping[str, Any]] | ArrowTable) -> None:
     """Writes rollouts, trials or results, as dicts or a table's rows, the way the command's `-o` does.
 
     The file is JSON Lines, compressed if its name ends in .gz or .zst, or Parquet if it ends in .parquet. Values may be

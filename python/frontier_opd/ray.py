@@ -6,22 +6,25 @@ the readers of `read_rollouts`, so the same rules hold.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
 from . import _native
+from ._accept import Origin
 from ._arrays import OnInvalid
 from ._columns import count, floats
 from ._frontier import Candidate, SelectRules
-from ._inputs import PER_TOKEN, Allowed, Reading, from_rows
+from ._inputs import Allowed, Reading, from_rows
 from ._scores import Status
+from ._table import Rollouts
 
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-__all__ = ["response_scores", "select_frontier"]
+__all__ = ["gather", "response_scores", "select_frontier"]
 
 _EVIDENCE = "frontier_opd_evidence"
 _ADDED = ("disagreement", "agreement", "tokens", "status", _EVIDENCE)
@@ -76,35 +79,75 @@ def select_frontier(
     `partitions` shares the tasks among that many workers, each of which guards its own; with 1, the guard sees all, as
     it does for files. The arguments before it are those of `read_rollouts`.
     """
-    score_name = (fields or {}).get("disagreement", "disagreement")
     reading = Reading(
-        # By now the columns of tokens may have been dropped.
-        fields=_without(fields, "disagreement", "lengths", *PER_TOKEN),
+        fields=_without(fields, "disagreement"),
         single_task=single_task,
         assume_eligible=assume_eligible,
         allow_suspect=allow_suspect,
     )
     rules = SelectRules(budget, bridge_horizon, continuation_horizon, min_score)
-    _native.select_among([], reading, rules)  # Refuses a bad option now, not after the shuffle.
+    _native.Table.gather([], reading).select(rules, None)  # Refuses a bad option now, not after the shuffle.
     if count("partitions", partitions) == 0:
         raise ValueError("partitions must be at least 1")
 
-    def keep_visits(table: Any) -> Any:
-        names, rows = table.column_names, len(table)
-        if rows and score_name not in names:
-            raise ValueError(f"no column {score_name!r}: pass the dataset through response_scores first")
-        disagreement = floats(score_name, table[score_name]).tolist() if rows else []
-        evidence = table[_EVIDENCE].to_pylist() if _EVIDENCE in names else [None] * rows
-        tasks, responses = _native.label_block(_block(table, reading), disagreement, evidence, reading)
-        return pa.table({"task": pa.array(tasks, pa.string()), "response": pa.array(responses, pa.large_string())})
+    def select_among(block: Any) -> Any:
+        table = _native.Table.gather(block["response"].to_pylist() if len(block) else [], reading)
+        return _frontier_block(list(map(Candidate._make, table.select(rules, None))))
 
-    def select_among(table: Any) -> Any:
-        responses = table["response"].to_pylist() if len(table) else []
-        return _table(list(map(Candidate._make, _native.select_among(responses, reading, rules))))
-
-    visits = scored.map_batches(keep_visits, batch_format="pyarrow", batch_size=None)
+    visits = _visits(scored, reading, (fields or {}).get("disagreement", "disagreement"), needs_evidence=False)
     visits = visits.repartition(partitions, keys=["task"] if partitions > 1 else None)
     return visits.map_batches(select_among, batch_format="pyarrow", batch_size=None)
+
+
+def gather(
+    scored: Dataset,
+    *,
+    needs: Literal["ids", "states"] = "states",
+    fields: Mapping[str, str] | None = None,
+    single_task: bool = False,
+    assume_eligible: bool = False,
+    on_invalid: OnInvalid = "raise",
+    allow_suspect: Allowed = False,
+) -> Rollouts:
+    """Brings what `response_scores` found to this process, without the tokens, and runs the guard.
+
+    The result selects, and accepts trials, as that of `read_rollouts` does. Its rows are in the order of their ids.
+    The arguments are those of `read_rollouts`; `on_invalid` is for the trials.
+    """
+    reading = Reading(
+        needs=needs,
+        fields=dict(fields or {}),
+        single_task=single_task,
+        assume_eligible=assume_eligible,
+        on_invalid=on_invalid,
+        allow_suspect=allow_suspect,
+    )
+    _native.Table.gather([], reading)  # Refuses a bad option now, not in a worker.
+    visits = _visits(scored, reading, "disagreement", needs_evidence=True)
+    blocks: Iterable[Any] = visits.iter_batches(batch_format="pyarrow", batch_size=None)
+    responses = [response for block in blocks if len(block) for response in block["response"].to_pylist()]
+    if not responses:
+        raise ValueError("the dataset has no responses in it")
+    return Rollouts(Origin(_native.Table.gather(responses, reading), reading), None, None)
+
+
+def _visits(scored: Dataset, reading: Reading, score_name: str, *, needs_evidence: bool) -> Dataset:
+    """Each row as a key for its task, and the text that `Table.gather` takes."""
+    # By now the columns of tokens may have been dropped.
+    of_tokens = Reading().per_token_sources()
+    reading = replace(reading, fields=_without(reading.fields, "lengths", *of_tokens))
+
+    def keep_visits(block: Any) -> Any:
+        names, rows = block.column_names, len(block)
+        for name in [score_name, _EVIDENCE] if needs_evidence else [score_name]:
+            if rows and name not in names:
+                raise ValueError(f"no column {name!r}: pass the dataset through response_scores first")
+        disagreement = floats(score_name, block[score_name]).tolist() if rows else []
+        evidence = block[_EVIDENCE].to_pylist() if _EVIDENCE in names else [None] * rows
+        tasks, responses = _native.label_block(_block(block, reading), disagreement, evidence, reading)
+        return pa.table({"task": pa.array(tasks, pa.string()), "response": pa.array(responses, pa.large_string())})
+
+    return scored.map_batches(keep_visits, batch_format="pyarrow", batch_size=None)
 
 
 def _without(fields: Mapping[str, str] | None, *names: str) -> dict[str, str]:
@@ -118,11 +161,20 @@ def _block(table: Any, reading: Reading) -> _native.Input:
     return _native.Input.arrow("a block", table.__arrow_c_stream__())
 
 
-def _table(chosen: list[Candidate]) -> Any:
-    def kind(name: str, values: list[Any]) -> Any:
-        if name in _IDS and all(isinstance(value, str) for value in values):
-            return pa.string()
-        return pa.float64() if name == "score" else pa.uint64() if max(values, default=0) >= 2**63 else pa.int64()
-
+def _frontier_block(chosen: list[Candidate]) -> Any:
     columns = {name: [getattr(one, name) for one in chosen] for name in Candidate._fields if name != "row"}
-    return pa.table({name: pa.array(values, kind(name, values)) for name, values in columns.items()})
+    return pa.table({name: _column(name, values) for name, values in columns.items()})
+
+
+def _column(name: str, values: list[Any]) -> Any:
+    if name == "score":
+        return pa.array(values, pa.float64())
+    if name in _IDS and all(isinstance(value, str) for value in values):
+        return pa.array(values, pa.string())
+    for kind, fitting in (pa.int64(), range(-(2**63), 2**63)), (pa.uint64(), range(2**64)):
+        if all(isinstance(value, int) and value in fitting for value in values):
+            return pa.array(values, kind)
+    # No Arrow type holds both "a" and the task 0 that `single_task` gives, so Ray keeps such ids as Python's objects.
+    from ray.data.extensions import ArrowPythonObjectArray
+
+    return ArrowPythonObjectArray.from_objects(values)

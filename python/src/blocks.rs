@@ -1,12 +1,9 @@
 //! A dataset in blocks, for Ray. Between the steps, a response travels as the text of [`Response::to_bytes`].
 
 use frontier_opd::Result;
-use frontier_opd::io::{self, Response, Table};
+use frontier_opd::io::{self, ReadOptions, Response, Table};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 
-use crate::error::OrRaise;
-use crate::frontier::{SelectRules, candidate_fields};
 use crate::input::Input;
 use crate::reading::Reading;
 use crate::table::scores;
@@ -51,25 +48,11 @@ pub fn label_block(
     })
 }
 
-/// Runs the guard over the responses of whole tasks, and gives the fields of each chosen candidate.
-#[pyfunction]
-pub fn select_among<'py>(
-    py: Python<'py>,
-    responses: Vec<String>,
-    reading: Reading,
-    rules: SelectRules,
-) -> PyResult<Vec<Bound<'py, PyTuple>>> {
-    let table = reading.run(move |options| {
-        let responses = responses.iter().map(|text| Response::from_bytes(text.as_bytes()));
-        let mut responses = responses.collect::<Result<Vec<_>>>()?;
-        // Blocks arrive in any order, and the guard's verdict should not depend on it.
-        responses.sort_by(|a, b| order(a).cmp(&order(b)));
-        Table::new(responses, Vec::new(), &options)
-    })?;
-    let chosen = py.detach(|| table.select(&rules.options())).or_raise()?;
-    chosen.into_iter().map(|candidate| candidate_fields(py, candidate)).collect()
-}
-
-fn order(response: &Response) -> Option<impl Ord + '_> {
-    response.labels.id().map(|id| (id.task, id.trajectory, id.turn))
+/// The table of the responses that [`label_block`] gave, once they have passed the guard.
+pub fn gather(responses: &[String], options: &ReadOptions) -> Result<Table> {
+    let responses = responses.iter().map(|text| Response::from_bytes(text.as_bytes()));
+    let mut responses = responses.collect::<Result<Vec<_>>>()?;
+    // Blocks arrive in any order, and the guard's verdict should not depend on it.
+    responses.sort_by(|a, b| a.labels.id().cmp(&b.labels.id()));
+    Table::new(responses, Vec::new(), options)
 }

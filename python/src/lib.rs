@@ -10,6 +10,7 @@ mod files;
 mod frontier;
 mod input;
 mod logits;
+mod numbers;
 mod placed;
 mod pool;
 mod reading;
@@ -42,14 +43,15 @@ mod _native {
     use super::{
         accept::{accept_bridges, accept_trials, training_pool},
         array::Array,
-        blocks::{label_block, score_block, select_among},
+        blocks::{label_block, score_block},
         column::refuse_rounded,
         diagnostic,
         files::{check, run, save},
         frontier::select_frontier,
         input::Input,
         logits::{backward, forward, plane_numbers, response_means},
-        reading::allowed_kinds,
+        numbers::numbers,
+        reading::{allowed_kinds, sources},
         report::report,
         score::score,
         state_key,

@@ -41,6 +41,15 @@ pub fn allowed_kinds(allow_suspect: &Bound<PyAny>) -> PyResult<Vec<&'static str>
     Ok(Kind::GUARDED.iter().filter(|kind| kinds.contains(kind)).map(|kind| kind.name()).collect())
 }
 
+/// The names under which the readers look for anything, and those of them that have an entry for each token.
+#[pyfunction]
+pub fn sources(reading: Reading) -> PyResult<(Vec<String>, Vec<String>)> {
+    let fields = reading.fields().or_raise()?;
+    // Trials may keep the standard name of a field that has been renamed.
+    let sought = fields.sources().flat_map(|(standard, source)| [standard, source]).map(String::from).collect();
+    Ok((sought, fields.per_token_sources().map(String::from).collect()))
+}
+
 /// `_inputs.Reading`.
 #[derive(FromPyObject)]
 pub struct Reading<'py> {

@@ -94,6 +94,12 @@ impl Table {
         reading.run(move |options| io::Table::read_trials(&trials, &options)).map(Self)
     }
 
+    /// The table of responses that were scored in blocks, in the order of their ids.
+    #[staticmethod]
+    fn gather(responses: Vec<String>, reading: Reading) -> PyResult<Self> {
+        reading.run(move |options| crate::blocks::gather(&responses, &options)).map(Self)
+    }
+
     /// These rollouts with some trials, which the guard sees together.
     fn with_trials(&self, trials: Vec<Input>, reading: Reading) -> PyResult<Self> {
         let rollouts = self.0.clone();
