@@ -22,11 +22,14 @@ from ._accept import (
     accept_trials,
     training_pool,
 )
+from ._arrays import ArrayLike
+from ._columns import Column, Id
 from ._diagnostic import Diagnostic, diagnostic
 from ._divergences import Divergences, token_divergences
 from ._errors import DataWarning, DeviceError, InvalidResponseError
 from ._files import Checked, Finding, check, read_rollouts, read_trials
 from ._frontier import Candidate, select_frontier, state_key
+from ._inputs import Data
 from ._logits import logit_scores, token_logprobs
 from ._native import VERSION as _VERSION
 from ._report import report
@@ -37,8 +40,11 @@ from ._table import Judged, Rollouts, Tokens
 __version__ = _VERSION
 
 __all__ = [
+    "ArrayLike",
     "Candidate",
     "Checked",
+    "Column",
+    "Data",
     "DataWarning",
     "Decision",
     "Decisions",
@@ -46,6 +52,7 @@ __all__ = [
     "Diagnostic",
     "Divergences",
     "Finding",
+    "Id",
     "InvalidResponseError",
     "Judged",
     "PoolEntry",

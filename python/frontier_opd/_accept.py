@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 
 from . import _native
-from ._arrays import ArrayLike, library_of, to_numpy
+from ._arrays import AnyArray, ArrayLike, library_of, to_numpy
 from ._columns import Column, Id, column, count, floats, turn_ids
 from ._inputs import Reading
 from ._ragged import is_ragged
@@ -282,7 +282,7 @@ def _verdict(decision: object) -> Verdict:
     return decision.verdict
 
 
-def _windows(name: str, rows: ArrayLike) -> list[list[float]]:
+def _windows(name: str, rows: AnyArray) -> list[list[float]]:
     if not isinstance(rows, (list, tuple)) and not is_ragged(rows):
         rows = to_numpy(name, rows)
     return [floats(f"{name} of trial {trial}", row).tolist() for trial, row in enumerate(rows)]
@@ -296,7 +296,7 @@ def _flags(replay: Column, handoff: Column, complete: Column) -> tuple[object, o
     )
 
 
-def as_decisions(decided: list[tuple[str, float | None]], like: ArrayLike) -> Decisions:
+def as_decisions(decided: list[tuple[str, float | None]], like: AnyArray) -> Decisions:
     """The native module's verdicts and gains, in arrays of the kind of `like`."""
     verdicts = [Verdict(verdict) for verdict, _ in decided]
     accepted = np.array([verdict is Verdict.ACCEPTED for verdict in verdicts], np.bool_)

@@ -8,15 +8,30 @@ from __future__ import annotations
 import sys
 from array import array as stdlib_array
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ._native import Array, numbers
 
-ArrayLike: TypeAlias = Any
-"""A numpy, torch, CuPy or other DLPack array, or nested lists."""
+
+class SupportsDLPack(Protocol):
+    """An array of numpy, torch, CuPy, JAX or any other library that speaks DLPack."""
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+class SupportsArray(Protocol):
+    """Anything that numpy can convert, such as a column of pandas, polars or pyarrow."""
+
+    def __array__(self) -> NDArray[Any]: ...
+
+
+ArrayLike: TypeAlias = SupportsDLPack | SupportsArray | Sequence["float | ArrayLike | None"]
+"""An array of any library, or lists of numbers or of such arrays."""
+AnyArray: TypeAlias = Any
+"""An `ArrayLike` inside this package, where `library_of` tells at run time which attributes it has."""
 OnInvalid: TypeAlias = Literal["raise", "skip"]
 Empty: TypeAlias = Callable[[tuple[int, ...], str], tuple[Any, int]]
 Route: TypeAlias = tuple[str, str, int, Empty | None, bool]
@@ -29,36 +44,36 @@ _DLPACK_DEFAULT_STREAM = 1
 class Library:
     """What a call needs from an array's library. This base class is numpy's, and that of lists."""
 
-    def lend(self, name: str, array: ArrayLike, stream: int) -> Array:
+    def lend(self, name: str, array: AnyArray, stream: int) -> Array:
         """Describes `array` to the native module, ready for work on `stream` if it is on a GPU."""
         if type(array) is not np.ndarray or not array.dtype.isnative:
             array = self.to_numpy(name, array)
         return Array.from_numpy(name, array, False)
 
-    def to_numpy(self, name: str, array: ArrayLike) -> NDArray[Any]:
+    def to_numpy(self, name: str, array: AnyArray) -> NDArray[Any]:
         """The values on the host. bfloat16 may be widened."""
         self.check_readable(name, array)
         values = np.asarray(array)
         return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
 
-    def check_readable(self, name: str, array: ArrayLike) -> None:
+    def check_readable(self, name: str, array: AnyArray) -> None:
         """Refuses an array whose memory does not hold the values that it stands for."""
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{name} is a numpy masked array: pass its data, and its mask inverted as the mask")
 
-    def on_gpu(self, array: ArrayLike) -> bool:
+    def on_gpu(self, array: AnyArray) -> bool:
         """Whether `array` is on a CUDA device."""
         return False
 
-    def queue(self, array: ArrayLike) -> tuple[int, Empty | None]:
+    def queue(self, array: AnyArray) -> tuple[int, Empty | None]:
         """The current stream of `array`'s GPU, and an allocator that is ordered on it, where they can be had."""
         return 0, None
 
-    def adopt(self, result: NDArray[Any], like: ArrayLike) -> Any:
+    def adopt(self, result: NDArray[Any], like: AnyArray) -> Any:
         """`result` as this library's array, on the device of `like`."""
         return result
 
-    def concatenate(self, name: str, rows: Sequence[ArrayLike]) -> ArrayLike:
+    def concatenate(self, name: str, rows: Sequence[AnyArray]) -> AnyArray:
         """One-dimensional arrays, end to end."""
         return np.concatenate([self.to_numpy(name, row) for row in rows])
 
@@ -73,7 +88,7 @@ class _Torch(Library):
         }
         self.dtypes = {name: dtype for dtype, name in self.names.items()}
 
-    def lend(self, name: str, array: ArrayLike, stream: int) -> Array:
+    def lend(self, name: str, array: AnyArray, stream: int) -> Array:
         if not (array.is_cpu or array.is_cuda):
             raise ValueError(f"{name} is on {array.device}, not the CPU or CUDA")
         if array.layout is not self.torch.strided or array.is_nested:
@@ -86,12 +101,12 @@ class _Torch(Library):
         ordinal = array.get_device() if array.is_cuda else None
         return Array(name, array, array.data_ptr(), self.names[array.dtype], array.shape, strides, ordinal)
 
-    def to_numpy(self, name: str, array: ArrayLike) -> NDArray[Any]:
+    def to_numpy(self, name: str, array: AnyArray) -> NDArray[Any]:
         self.check_readable(name, array)
         values: NDArray[Any] = (array.float() if array.dtype is self.torch.bfloat16 else array).numpy(force=True)
         return values
 
-    def check_readable(self, name: str, array: ArrayLike) -> None:
+    def check_readable(self, name: str, array: AnyArray) -> None:
         # FSDP frees a tensor by shrinking its storage. Views keep their shape, and reading one is a segfault.
         if array.is_nested or array.layout is not self.torch.strided or not (elements := array.numel()):
             return
@@ -100,7 +115,7 @@ class _Torch(Library):
         if (array.storage_offset() + elements) * array.element_size() > array.untyped_storage().nbytes():
             raise ValueError(f"{name} has no memory of its own: its storage was freed or shrunk, as FSDP does")
 
-    def check_lendable(self, name: str, array: ArrayLike) -> None:
+    def check_lendable(self, name: str, array: AnyArray) -> None:
         """Also refuses a tensor that wraps another. Its storage starts at address 0, and a slice of it just above."""
         self.check_readable(name, array)
         if array.data_ptr() == array.storage_offset() * array.element_size() and array.numel():
@@ -109,10 +124,10 @@ class _Torch(Library):
                 "such as a DTensor's full_tensor()"
             )
 
-    def on_gpu(self, array: ArrayLike) -> bool:
+    def on_gpu(self, array: AnyArray) -> bool:
         return bool(array.is_cuda)
 
-    def queue(self, array: ArrayLike) -> tuple[int, Empty | None]:
+    def queue(self, array: AnyArray) -> tuple[int, Empty | None]:
         device, allocate, dtypes = array.device, self.torch.empty, self.dtypes
 
         def empty(shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
@@ -123,11 +138,11 @@ class _Torch(Library):
         # The call that Triton and torch.compile make. torch.cuda.current_stream takes as long as the kernel.
         return self.torch._C._cuda_getCurrentRawStream(device.index), empty
 
-    def adopt(self, result: NDArray[Any], like: ArrayLike) -> Any:
+    def adopt(self, result: NDArray[Any], like: AnyArray) -> Any:
         tensor = self.torch.from_numpy(result)
         return tensor if like.is_cpu else tensor.to(like.device)
 
-    def concatenate(self, name: str, rows: Sequence[ArrayLike]) -> ArrayLike:
+    def concatenate(self, name: str, rows: Sequence[AnyArray]) -> AnyArray:
         if len(devices := {row.device for row in rows}) > 1:
             raise ValueError(f"{name} is on {' and '.join(sorted(map(str, devices)))}: inputs must be on one device")
         for row in rows:
@@ -140,7 +155,7 @@ class _CuPy(Library):
     def __init__(self, cupy: Any) -> None:
         self.cupy = cupy
 
-    def lend(self, name: str, array: ArrayLike, stream: int) -> Array:
+    def lend(self, name: str, array: AnyArray, stream: int) -> Array:
         size = array.dtype.itemsize
         if any(stride < 0 or stride % size for stride in array.strides) or array.strides[-1:] != (size,):
             with array.device:
@@ -148,13 +163,13 @@ class _CuPy(Library):
         strides = [stride // size for stride in array.strides]
         return Array(name, array, array.data.ptr, array.dtype.name, array.shape, strides, array.device.id)
 
-    def to_numpy(self, name: str, array: ArrayLike) -> NDArray[Any]:
+    def to_numpy(self, name: str, array: AnyArray) -> NDArray[Any]:
         return np.asarray(array.get())
 
-    def on_gpu(self, array: ArrayLike) -> bool:
+    def on_gpu(self, array: AnyArray) -> bool:
         return True
 
-    def queue(self, array: ArrayLike) -> tuple[int, Empty | None]:
+    def queue(self, array: AnyArray) -> tuple[int, Empty | None]:
         def empty(shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
             with array.device:
                 result = self.cupy.empty(shape, dtype)
@@ -163,11 +178,11 @@ class _CuPy(Library):
         with array.device:
             return self.cupy.cuda.get_current_stream().ptr, empty
 
-    def adopt(self, result: NDArray[Any], like: ArrayLike) -> Any:
+    def adopt(self, result: NDArray[Any], like: AnyArray) -> Any:
         with like.device:
             return self.cupy.asarray(result)
 
-    def concatenate(self, name: str, rows: Sequence[ArrayLike]) -> ArrayLike:
+    def concatenate(self, name: str, rows: Sequence[AnyArray]) -> AnyArray:
         with rows[0].device:
             return self.cupy.concatenate(list(rows))
 
@@ -175,7 +190,7 @@ class _CuPy(Library):
 class _DLPack(Library):
     """Any other producer. DLPack cannot ask for its stream or its allocator, so calls on a GPU wait."""
 
-    def lend(self, name: str, array: ArrayLike, stream: int) -> Array:
+    def lend(self, name: str, array: AnyArray, stream: int) -> Array:
         options = {"stream": stream or _DLPACK_DEFAULT_STREAM} if self.on_gpu(array) else {}
         try:
             capsule = array.__dlpack__(max_version=(1, 0), **options)
@@ -183,17 +198,17 @@ class _DLPack(Library):
             capsule = array.__dlpack__(**options)
         return Array.from_dlpack(name, capsule)
 
-    def to_numpy(self, name: str, array: ArrayLike) -> NDArray[Any]:
+    def to_numpy(self, name: str, array: AnyArray) -> NDArray[Any]:
         lent = self.lend(name, array, 0)
         data, dtype = lent.read()
         if dtype == "bfloat16":
             return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(lent.shape)
         return np.frombuffer(data, dtype).reshape(lent.shape)
 
-    def on_gpu(self, array: ArrayLike) -> bool:
+    def on_gpu(self, array: AnyArray) -> bool:
         return array.__dlpack_device__()[0] in _DLPACK_CUDA
 
-    def adopt(self, result: NDArray[Any], like: ArrayLike) -> Any:
+    def adopt(self, result: NDArray[Any], like: AnyArray) -> Any:
         if not hasattr(like, "__array_namespace__"):
             return result
         adopted = like.__array_namespace__().asarray(result, device=like.device)
@@ -206,7 +221,7 @@ DLPACK = _DLPack()
 _LIBRARIES: dict[type, Library] = {np.ndarray: NUMPY, list: NUMPY, tuple: NUMPY}
 
 
-def library_of(array: ArrayLike) -> Library:
+def library_of(array: AnyArray) -> Library:
     """The library that `array` belongs to."""
     library = _LIBRARIES.get(type(array))
     if library is not None:
@@ -224,7 +239,7 @@ def library_of(array: ArrayLike) -> Library:
     return _LIBRARIES.setdefault(type(array), library)
 
 
-def to_numpy(name: str, array: ArrayLike) -> NDArray[Any]:
+def to_numpy(name: str, array: AnyArray) -> NDArray[Any]:
     """The values of any array, on the host."""
     return library_of(array).to_numpy(name, array)
 
@@ -239,7 +254,7 @@ def is_list(values: object) -> bool:
     return isinstance(values, Sequence) and not isinstance(values, (str, bytes, bytearray, memoryview, stdlib_array))
 
 
-def from_list(name: str, values: ArrayLike, dtype: type[np.generic] | None) -> NDArray[Any]:
+def from_list(name: str, values: AnyArray, dtype: type[np.generic] | None) -> NDArray[Any]:
     """Nested lists as an array. None becomes NaN in floats; with no `dtype`, the values must be integers."""
     leaves = _with_numpy_leaves(name, values)
     try:
@@ -262,13 +277,13 @@ class Call:
 
     __slots__ = ("empty", "library", "like", "stream", "wait")
 
-    def __init__(self, like: ArrayLike) -> None:
+    def __init__(self, like: AnyArray) -> None:
         self.like = like
         self.library = library = library_of(like)
         self.stream, self.empty = library.queue(like) if library.on_gpu(like) else (0, None)
         self.wait = False
 
-    def lend(self, name: str, array: ArrayLike, list_dtype: type[np.generic] | None = None) -> Array:
+    def lend(self, name: str, array: AnyArray, list_dtype: type[np.generic] | None = None) -> Array:
         """Describes one of the call's inputs. A list becomes `list_dtype`, and goes wherever the others are."""
         if isinstance(array, (list, tuple, range)):
             return Array.from_numpy(name, from_list(name, array, list_dtype), True)

@@ -10,19 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._arrays import ArrayLike, from_list, is_array, is_list, library_of, to_numpy
+from ._arrays import AnyArray, ArrayLike, from_list, is_array, is_list, library_of, to_numpy
 from ._ragged import rows_of
 
 Id: TypeAlias = str | int
 """Names a task, trajectory or state. Integers order by value and strings by bytes; 1 and "1" differ."""
-Column: TypeAlias = Any
+Column: TypeAlias = ArrayLike | Sequence[Id | float | None] | Id | float | None
 """One value a row, as a list or any array, or one value for all rows."""
 
 LABELS: tuple[str, ...] = ("task", "trajectory", "turn", "state", "remaining_turns")
 """The fields that hold ids or counts."""
 
 
-def column(name: str, values: Column) -> object:
+def column(name: str, values: AnyArray) -> object:
     """Ids, counts or flags: a list or an int64 array, or else the one value."""
     if values is None or isinstance(values, (list, str, bytes, int, float)):
         return values
@@ -38,7 +38,7 @@ def column(name: str, values: Column) -> object:
     return array.tolist()
 
 
-def one_each(name: str, values: Column, responses: int) -> list[Any]:
+def one_each(name: str, values: Any, responses: int) -> list[Any]:
     """A field of any kind, with one value a response."""
     if name in LABELS:
         values = column(name, values)
@@ -67,7 +67,7 @@ def field_of(record: Mapping[str, Any], name: str) -> Any:
     return value
 
 
-def refuse_rounded(name: str, values: ArrayLike) -> None:
+def refuse_rounded(name: str, values: AnyArray) -> None:
     """Holds ids to the readers' rule about narrow floats, which cannot apply once they have become Python's floats."""
     # numpy's kind for bfloat16 is "V".
     if to_numpy(name, values).dtype.kind in "fV":
@@ -79,7 +79,7 @@ def turn_ids(task: Column, trajectory: Column, turn: Column) -> tuple[object, ob
     return column("task", task), column("trajectory", trajectory), column("turn", turn)
 
 
-def floats(name: str, values: ArrayLike) -> NDArray[np.float64]:
+def floats(name: str, values: AnyArray) -> NDArray[np.float64]:
     """One score a response. None, like NaN, stands for no score."""
     array = from_list(name, values, np.float64) if isinstance(values, (list, tuple)) else to_numpy(name, values)
     if array.ndim != 1:

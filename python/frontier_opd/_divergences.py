@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _native
-from ._arrays import ArrayLike, Call, OnInvalid, from_list, library_of, to_numpy
+from ._arrays import AnyArray, ArrayLike, Call, OnInvalid, from_list, library_of, to_numpy
 
 # The native passes give their results as planes: one array for each of these, for the student and then the teacher.
 # A student alone has the first few. src/ops/logits/planes.rs says what they hold.
@@ -37,7 +37,7 @@ class Divergences:
     _log_sums: Any = field(repr=False)
     """-inf just where a token is masked."""
 
-    def mean_kl(self, *, offsets: ArrayLike = None, spans: ArrayLike = None) -> Any:
+    def mean_kl(self, *, offsets: ArrayLike | None = None, spans: ArrayLike | None = None) -> Any:
         """Each response's mean reverse KL over its active tokens, which `select_frontier` takes as a disagreement.
 
         It is float64, has no gradient, and is NaN for a response with no active token or with a skipped fault.
@@ -48,11 +48,12 @@ class Divergences:
             values = from_list(name, array, None) if isinstance(array, (list, tuple)) else to_numpy(name, array)
             return _native.Array.from_numpy(name, values, False)
 
+        triples: AnyArray = spans
         means = _native.response_means(
             lend("reverse_kl", self.reverse_kl),
             lend("mask", to_numpy("mask", self._log_sums) != -np.inf),
             None if offsets is None else lend("offsets", offsets),
-            None if spans is None else lend("spans", spans if len(spans) else np.empty((0, 3), int)),
+            None if spans is None else lend("spans", triples if len(triples) else np.empty((0, 3), int)),
         )
         return library_of(self.reverse_kl).adopt(np.array(means), self.reverse_kl)
 
@@ -73,8 +74,8 @@ class Lent(NamedTuple):
 def token_divergences(
     student_logits: ArrayLike,
     teacher_logits: ArrayLike,
-    ids: ArrayLike = None,
-    mask: ArrayLike = None,
+    ids: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     student_temperature: float = 1.0,
     teacher_temperature: float = 1.0,
     *,
@@ -98,9 +99,9 @@ def token_divergences(
 def lend(
     call: Call,
     student: ArrayLike,
-    teacher: ArrayLike,
-    ids: ArrayLike,
-    mask: ArrayLike,
+    teacher: ArrayLike | None,
+    ids: ArrayLike | None,
+    mask: ArrayLike | None,
     student_temperature: float,
     teacher_temperature: float,
 ) -> Lent:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._arrays import ArrayLike, Call, OnInvalid, library_of, to_numpy
+from ._arrays import AnyArray, ArrayLike, Call, OnInvalid, library_of, to_numpy
 from ._divergences import LOGPROB, Lent
 from ._scores import Scores, response_scores
 
@@ -16,7 +16,7 @@ from ._scores import Scores, response_scores
 def token_logprobs(
     logits: ArrayLike,
     ids: ArrayLike,
-    mask: ArrayLike = None,
+    mask: ArrayLike | None = None,
     temperature: float = 1.0,
     *,
     on_invalid: OnInvalid = "raise",
@@ -49,7 +49,7 @@ def logit_scores(
     student_logits: ArrayLike,
     teacher_logits: ArrayLike,
     ids: ArrayLike,
-    mask: ArrayLike = None,
+    mask: ArrayLike | None = None,
     *,
     student_temperature: float = 1.0,
     teacher_temperature: float = 1.0,
@@ -75,8 +75,8 @@ def logit_scores(
 def _logprobs(
     call: Call,
     models: Sequence[tuple[_native.Array, float, str | None]],
-    ids: ArrayLike,
-    mask: ArrayLike,
+    ids: AnyArray,
+    mask: AnyArray,
     on_invalid: OnInvalid,
     device: str,
 ) -> list[Any]:

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arrays import DLPACK, NUMPY, ArrayLike, from_list, is_list, library_of, to_numpy
+from ._arrays import DLPACK, NUMPY, AnyArray, from_list, is_list, library_of, to_numpy
 
 
 class Packed(NamedTuple):
     """Student, teacher and mask, each end to end, and the way back to the input's layout."""
 
-    arrays: list[ArrayLike]
-    offsets: ArrayLike
+    arrays: list[AnyArray]
+    offsets: AnyArray
     unpack: Callable[[Any], Any]
 
 
-def is_ragged(array: ArrayLike) -> bool:
+def is_ragged(array: AnyArray) -> bool:
     """Whether `array` holds its rows apart: a list of rows, a column of lists or a nested tensor."""
     if array is None:
         return False
@@ -35,7 +35,7 @@ def is_ragged(array: ArrayLike) -> bool:
     return getattr(array, "is_nested", False) is True
 
 
-def pack(student: ArrayLike, teacher: ArrayLike, mask: ArrayLike, wait: bool) -> Packed | None:
+def pack(student: AnyArray, teacher: AnyArray, mask: AnyArray, wait: bool) -> Packed | None:
     """Packs the inputs if the student or the teacher is ragged. `wait` allows a wait for the GPU."""
     if packed := _pack_jagged([student, teacher] if mask is None else [student, teacher, mask], wait):
         return packed
@@ -56,7 +56,7 @@ def pack(student: ArrayLike, teacher: ArrayLike, mask: ArrayLike, wait: bool) ->
     return Packed([_concatenate(name, rows) for name, rows in sides.items()], offsets, unpack)
 
 
-def matching_rows(student: ArrayLike, teacher: ArrayLike, mask: ArrayLike) -> tuple[dict[str, list[Any]], list[int]]:
+def matching_rows(student: AnyArray, teacher: AnyArray, mask: AnyArray) -> tuple[dict[str, list[Any]], list[int]]:
     """Each input's rows under its field's name, and their lengths, which must be the same for all."""
     inputs = {"student_logp": student, "teacher_logp": teacher} | ({} if mask is None else {"mask": mask})
     sides = {name: rows_of(name, array) for name, array in inputs.items()}
@@ -66,7 +66,7 @@ def matching_rows(student: ArrayLike, teacher: ArrayLike, mask: ArrayLike) -> tu
     return sides, lengths["student_logp"]
 
 
-def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
+def offsets_of(lengths: AnyArray) -> NDArray[np.int64]:
     """The offsets of packed responses that have these lengths."""
     counts = _on_host("lengths", lengths)
     if counts.ndim != 1 or counts.dtype.kind not in "iu":
@@ -76,7 +76,7 @@ def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
     return offsets
 
 
-def packed_spans(spans: ArrayLike, offsets: ArrayLike) -> list[tuple[int, int, int]]:
+def packed_spans(spans: AnyArray, offsets: AnyArray) -> list[tuple[int, int, int]]:
     """Spans of ragged rows, as spans of the one row that those are packed into."""
     triples, starts = _on_host("spans", spans), _on_host("offsets", offsets).tolist()
     if triples.size and (triples.shape[-1:] != (3,) or triples.ndim > 2 or triples.dtype.kind not in "iu"):
@@ -91,7 +91,7 @@ def packed_spans(spans: ArrayLike, offsets: ArrayLike) -> list[tuple[int, int, i
     return moved
 
 
-def _on_host(name: str, integers: ArrayLike) -> NDArray[Any]:
+def _on_host(name: str, integers: AnyArray) -> NDArray[Any]:
     return from_list(name, integers, None) if isinstance(integers, (list, tuple)) else to_numpy(name, integers)
 
 
@@ -121,7 +121,7 @@ def _pack_jagged(inputs: list[Any], wait: bool) -> Packed | None:
     return Packed(values, offsets, lambda gaps: torch.nested.nested_tensor_from_jagged(gaps, own_offsets))
 
 
-def rows_of(name: str, array: ArrayLike) -> list[Any]:
+def rows_of(name: str, array: AnyArray) -> list[Any]:
     """The rows, as lists or as arrays of a library that can concatenate them."""
     if not is_list(array):
         if library_of(array) in (NUMPY, DLPACK):
@@ -156,7 +156,7 @@ def check_lengths(name: str, found: list[int], expected: list[int]) -> None:
             raise ValueError(f"response {response}: {name} has {length} tokens, but student_logp has {student}")
 
 
-def _concatenate(name: str, rows: list[Any]) -> ArrayLike:
+def _concatenate(name: str, rows: list[Any]) -> AnyArray:
     if all(isinstance(row, (list, tuple)) for row in rows):
         return list(chain.from_iterable(rows))
     libraries = {library_of(row) for row in rows}

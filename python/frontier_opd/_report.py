@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._arrays import OnInvalid
@@ -14,6 +14,9 @@ from ._columns import count
 from ._files import _listed
 from ._frames import is_a
 from ._inputs import Data, Path, Paths, Reading, inputs
+
+if TYPE_CHECKING:
+    from .loop import LoopResult
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class _Wishes:
 
 
 def report(
-    rollouts: Data,
+    rollouts: Data | LoopResult | Iterable[Path | LoopResult],
     trials: Data = (),
     *,
     output: Path | None = None,
@@ -81,10 +84,10 @@ def report(
     counts = {"budget": budget, "bridge_horizon": bridge_horizon, "continuation_horizon": continuation_horizon}
     counts = {name: None if value is None else count(name, value) for name, value in counts.items()}
     wishes = _Wishes(output=output, text=text, close=close, min_score=min_score, margin=margin, **counts)
-    rollouts = list(rollouts) if isinstance(rollouts, Iterator) else rollouts
-    runs = rollouts if isinstance(rollouts, (list, tuple)) else [rollouts]
+    given: Any = list(rollouts) if isinstance(rollouts, Iterator) else rollouts
+    runs = given if isinstance(given, (list, tuple)) else [given]
     if not any(map(_is_run, runs)):
-        batch = _Batch("", inputs(rollouts, "rollouts", reading), inputs(trials, "trials", reading))
+        batch = _Batch("", inputs(given, "rollouts", reading), inputs(trials, "trials", reading))
         return _native.report([batch], reading, wishes)
     if not all(map(_is_run, runs)) or not (isinstance(trials, (list, tuple)) and not trials):
         raise TypeError("give either the loop's folders and results, which have their own trials, or other data")

@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _json, _native
 from ._arrays import ArrayLike
-from ._columns import Column, one_each
+from ._columns import one_each
 from ._frames import ArrowTable, table_rows
 from ._inputs import Path
 from ._ragged import matching_rows
@@ -24,7 +24,7 @@ def save_records(path: Path, records: Iterable[Mapping[str, Any]] | ArrowTable) 
 
 
 def save_rollouts(
-    path: Path, student: ArrayLike, teacher: ArrayLike, mask: ArrayLike = None, **columns: Column
+    path: Path, student: ArrayLike, teacher: ArrayLike, mask: ArrayLike | None = None, **columns: object
 ) -> None:
     """Writes a batch of padded or ragged rows with `save_records`, one response a line.
 

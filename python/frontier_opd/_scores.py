@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._arrays import ArrayLike, Call, OnInvalid
+from ._arrays import AnyArray, ArrayLike, Call, OnInvalid
 from ._ragged import offsets_of, pack, packed_spans
 
 
@@ -55,11 +55,11 @@ class Scores:
 def response_scores(
     student: ArrayLike,
     teacher: ArrayLike,
-    mask: ArrayLike = None,
+    mask: ArrayLike | None = None,
     *,
-    lengths: ArrayLike = None,
-    offsets: ArrayLike = None,
-    spans: ArrayLike = None,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    spans: ArrayLike | None = None,
     on_invalid: OnInvalid = "raise",
     device: str = "auto",
 ) -> Scores:
@@ -88,10 +88,10 @@ def response_scores(
 def token_gaps(
     student: ArrayLike,
     teacher: ArrayLike,
-    mask: ArrayLike = None,
+    mask: ArrayLike | None = None,
     *,
-    lengths: ArrayLike = None,
-    offsets: ArrayLike = None,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
     on_invalid: OnInvalid = "raise",
     device: str = "auto",
 ) -> Any:
@@ -104,12 +104,12 @@ def token_gaps(
 
 
 def _score(
-    student: ArrayLike,
-    teacher: ArrayLike,
-    mask: ArrayLike,
-    lengths: ArrayLike,
-    offsets: ArrayLike,
-    spans: ArrayLike,
+    student: AnyArray,
+    teacher: AnyArray,
+    mask: AnyArray,
+    lengths: AnyArray,
+    offsets: AnyArray,
+    spans: AnyArray,
     gaps: bool,
     on_invalid: OnInvalid,
     device: str,

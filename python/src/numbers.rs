@@ -45,7 +45,7 @@ impl Numbers {
 
 /// A flat list as an array of bool, int64 or float64. `None` if it holds anything but numbers, or anything but bools.
 ///
-/// `numpy.asarray` cannot be asked that: it reads `True` and `"-1.5"` as floats, and raises on some tensors.
+/// `numpy.asarray` cannot be asked that: it reads `True` beside a float as 1.0, and raises on some tensors.
 #[pyfunction]
 pub fn numbers<'py>(list: &Bound<'py, PyList>) -> PyResult<Option<Bound<'py, PyAny>>> {
     let py = list.py();

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-PER_TOKEN = ("student_logp", "teacher_logp", "mask", "action_mask", "token_ids")
+PER_TOKEN = ("student_logp", "teacher_logp", "mask", "action_mask", "token_ids", "teacher_token_ids")
 
 
 class CannotHoldError(Exception):

@@ -10,6 +10,7 @@ from support import ROOT, read_lines
 import frontier_opd as fo
 
 FOLDERS = sorted(path.parent for path in (ROOT / "tests" / "cases").glob("*/expected.json"))
+NEEDS = {"score": "scores", "accept": "ids", "select": "states"}
 CASES = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
@@ -43,8 +44,19 @@ class Case:
         ]
         assert found == [pytest.approx(wanted, abs=1e-9) for wanted in self.expected["output"]]
 
-    def verdicts(self, agreement, ids, trials):
-        decisions = fo.accept_trials(agreement, fo.read_trials(trials, **self.reading), **ids, **self.rules)
+    def decide(self, rollouts, trials):
+        """The rows of `select` or `accept`, from the table."""
+        if self.command == "select":
+            return [chosen._asdict() for chosen in rollouts.select(**self.rules)]
+        return rollouts.accept(trials, **self.rules).rows()
+
+    def decide_by_columns(self, rollouts, trials):
+        """The same, from the functions that take columns."""
+        scores = rollouts.scores
+        if self.command == "select":
+            return [one._asdict() for one in fo.select_frontier(scores.disagreement, **rollouts.visits, **self.rules)]
+        trials = fo.read_trials(trials, **self.reading)
+        decisions = fo.accept_trials(scores.agreement, trials, **rollouts.ids, **self.rules)
         outcomes = zip(decisions.accepted.tolist(), decisions.verdict, decisions.gain.tolist(), strict=True)
         return [{"accepted": accepted, "verdict": verdict.value, "gain": gain} for accepted, verdict, gain in outcomes]
 
@@ -62,19 +74,20 @@ def test_case(folder, door, tmp_path):
     except CannotHoldError:
         trials = case.trials
 
-    def run():
-        needs = {"score": "scores", "accept": "ids", "select": "states"}[case.command]
-        rollouts = fo.read_rollouts(given, needs=needs, **case.reading)
-        scores = rollouts.scores
-        if case.command == "select":
-            return [one._asdict() for one in fo.select_frontier(scores.disagreement, **rollouts.visits, **case.rules)]
-        if case.command == "accept":
-            return case.verdicts(scores.agreement, rollouts.ids, trials)
+    def read():
+        return fo.read_rollouts(given, needs=NEEDS[case.command], **case.reading)
+
+    def score():
+        scores = read().scores
         statuses = [fo.Status(status).name.lower() for status in scores.status]
         rows = zip(scores.disagreement.tolist(), scores.agreement.tolist(), scores.tokens, statuses, strict=True)
         return [dict(zip(("disagreement", "agreement", "tokens", "status"), row, strict=True)) for row in rows]
 
-    case.assert_outcome(run)
+    if case.command == "score":
+        case.assert_outcome(score)
+    else:
+        case.assert_outcome(lambda: case.decide(read(), trials))
+        case.assert_outcome(lambda: case.decide_by_columns(read(), trials))
 
 
 @CASES
@@ -87,10 +100,25 @@ def test_case_on_ray(folder, ray):
         scored = on_ray.response_scores(blocks, **case.reading)
         if case.command == "select":
             return on_ray.select_frontier(scored, fields=case.reading.get("fields"), **case.rules).take_all()
-        rows = scored.take_all()
         if case.command == "score":
-            return rows
-        ids = {name: [row[name] for row in rows] for name in ("task", "trajectory", "turn")}
-        return case.verdicts([row["agreement"] for row in rows], ids, table(case.trials))
+            return scored.take_all()
+        return case.decide(on_ray.gather(scored, needs="ids", **case.reading), table(case.trials))
 
     case.assert_outcome(run, ray.exceptions.RayTaskError)
+
+
+@CASES
+def test_case_in_the_report(folder):
+    """The report needs ids and states, so rows that have none are given some."""
+    case = Case(folder)
+    rows = [
+        {"task": 0, "trajectory": 0, "turn": number, "state": number, "remaining_turns": 9} | row
+        for number, row in enumerate(case.rollouts)
+    ]
+    if "error" in case.expected:
+        case.assert_outcome(lambda: fo.report(rows, case.trials, assume_eligible=True, **case.reading, **case.rules))
+        return
+    page = fo.report(rows, case.trials, assume_eligible=True, **case.reading, **case.rules)
+    for wanted in case.expected["output"]:
+        assert all(json.dumps(wanted[name]) in page for name in ("state", "verdict") if name in wanted)
+    assert page.startswith("<!doctype html>")

@@ -1,6 +1,7 @@
 """Rollouts and trials in memory: the same rules and the same guard as for files."""
 
 import datetime
+from collections.abc import Sequence
 
 import numpy as np
 import pytest
@@ -135,6 +136,28 @@ def test_a_users_text_that_looks_like_an_option_stays_as_it_is():
 
 def test_no_trials_are_fine():
     assert fo.read_trials([]) == [] and fo.check(ROLLOUTS, []).trials == 0
+
+
+def test_a_prompt_is_only_asked_for_its_length():
+    class Prompt(Sequence):
+        def __len__(self):
+            return 10**9
+
+        def __getitem__(self, index):
+            raise AssertionError("the prompt was read")
+
+    rollouts = [row | {"any_name": Prompt()} for row in ROLLOUTS]
+    trials = [trial | {"bridge": [row | {"any_name": Prompt()} for row in trial["bridge"]]} for trial in TRIALS]
+    pool = fo.read_rollouts(rollouts).accept(trials).pool(rollouts, trials)
+    assert len(pool) > len(rollouts) and all(isinstance(row["any_name"], Prompt) for row in pool)
+    with pytest.raises(ValueError, match="there is no mask, but there is attention_mask"):
+        fo.read_rollouts([ROW | {"attention_mask": [1] * 500}], needs="scores")
+
+
+@pytest.mark.parametrize("entry", [True, "junk", [-1.0, -1.0]])
+def test_an_entry_that_is_no_number_is_refused_as_in_a_file(entry):
+    with pytest.raises(ValueError, match=r"row 0: .*teacher_logp"):
+        fo.read_rollouts([ROW | {"teacher_logp": [-1.0, entry]}], needs="scores")
 
 
 def test_nested_ids_and_lengths_that_a_narrow_float_may_have_rounded_are_refused():

@@ -91,6 +91,21 @@ def test_categories_and_blocks_with_no_rows(ray):
     assert [row["task"] for row in on_ray.select_frontier(on_ray.response_scores(gappy)).take_all()] == ["a"]
 
 
+def test_tasks_of_text_beside_the_task_that_single_task_gives(ray):
+    rows = [RECORDS[0] | {"task": task, "remaining_turns": 9} for task in ("a", None)]
+    scored = on_ray.response_scores(blocks(ray, pa.Table.from_pylist(rows)))
+    frontier = on_ray.select_frontier(scored, single_task=True, assume_eligible=True).take_all()
+    assert [row["task"] for row in frontier] == [0, "a"]
+
+
+def test_the_gathered_table_decides_as_that_of_the_file(ray):
+    scored = on_ray.response_scores(ray.data.from_items(RECORDS[::-1], override_num_blocks=2))
+    gathered = on_ray.gather(scored.drop_columns(["student_logp", "teacher_logp"]))
+    assert list(zip(*gathered.ids.values(), strict=True)) == sorted(zip(*ALONE.ids.values(), strict=True))
+    assert sorted(chosen[:6] for chosen in gathered.select()) == sorted(chosen[:6] for chosen in ALONE.select())
+    assert gathered.accept(DATA / "trials.jsonl").rows() == ALONE.accept(DATA / "trials.jsonl").rows()
+
+
 def test_an_empty_dataset_has_an_empty_frontier(ray):
     whole = pa.Table.from_pylist(RECORDS[:3])
     for dataset in (blocks(ray, whole[:0]), blocks(ray, whole).filter(lambda _: False), ray.data.from_items([])):

@@ -10,7 +10,7 @@ use super::{AsInput, ReadOptions, scan_rollouts, unguarded_trials};
 use crate::check::{Response, TrialRecord, refusal};
 use crate::method::turns::Turns;
 use crate::records::Needs;
-use crate::{AcceptOptions, Candidate, Decision, Error, Ineligible, PoolEntry, Result, SelectOptions};
+use crate::{AcceptOptions, Candidate, Decision, Error, Ineligible, Occurrence, PoolEntry, Result, SelectOptions};
 use crate::{ineligibility, select_frontier, training_pool};
 
 /// A batch that has been scored once and has passed the guard: its rollouts, and any trials that start from them.
@@ -75,6 +75,11 @@ impl Table {
         Self { rollouts: Arc::new(rollouts), trials, has_evidence: options.needs > Needs::Scores }.guarded(options)
     }
 
+    /// A table to look at. The report lists the guard's faults, and does not stop on them.
+    pub(crate) fn unguarded(rollouts: Vec<Response>, trials: Vec<TrialRecord>) -> Self {
+        Self { rollouts: Arc::new(rollouts), trials, has_evidence: true }
+    }
+
     /// The same rollouts with these trials, which are read and scored. The guard sees both together.
     pub fn with_trials(&self, trials: &[impl AsInput], options: &ReadOptions) -> Result<Self> {
         self.require_evidence()?;
@@ -124,12 +129,16 @@ impl Table {
     ///
     /// A response that has no disagreement, because it is empty or invalid, stays ineligible whatever its score.
     pub fn select_by(&self, scores: &[f64], options: &SelectOptions) -> Result<Vec<Candidate<'_>>> {
+        select_frontier(&self.visits_scored_by(scores)?, options).map_err(|error| locate(error, &self.rollouts, &[]))
+    }
+
+    pub(crate) fn visits_scored_by(&self, scores: &[f64]) -> Result<Vec<Occurrence<'_>>> {
         one_each("scores", scores.len(), self.rollouts.len(), "responses")?;
         let mut visits = occurrences(&self.rollouts)?;
         for (visit, &score) in visits.iter_mut().zip(scores).filter(|(visit, _)| !visit.disagreement.is_nan()) {
             visit.disagreement = score;
         }
-        select_frontier(&visits, options).map_err(|error| locate(error, &self.rollouts, &[]))
+        Ok(visits)
     }
 
     /// For each row, why selection leaves it out, or `None` if it is eligible.

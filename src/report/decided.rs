@@ -3,9 +3,9 @@
 use hashbrown::HashMap;
 
 use super::ReportOptions;
-use crate::dataset::decide::{locate, occurrences};
+use crate::dataset::decide::occurrences;
 use crate::dataset::folder::{RankBy, Recorded};
-use crate::io::{self, Response, TrialRecord};
+use crate::io::{Response, Table, TrialRecord};
 use crate::method::turns::Tasks;
 use crate::{Candidate, Decision, Error, Id, Ineligible, Occurrence, Result, SelectOptions};
 
@@ -69,22 +69,17 @@ pub(super) struct Close {
 impl<'a> Decided<'a> {
     /// `recorded` has what the loop decided by rules of its own. If it ranked by another score than disagreement,
     /// `ranked_values` has that for each row.
-    pub fn new(
-        rollouts: &'a [Response],
-        trials: &'a [TrialRecord],
-        options: ReportOptions,
-        recorded: &Recorded,
-        ranked_values: &[f64],
-    ) -> Result<Self> {
+    pub fn new(table: &'a Table, options: ReportOptions, recorded: &Recorded, ranked_values: &[f64]) -> Result<Self> {
         if !(options.close >= 0.0 && options.close.is_finite()) {
             return Err(Error::Argument(format!("close must be a finite number, 0 or more, not {}", options.close)));
         }
+        let (rollouts, trials) = (table.rollouts(), table.trials());
         let visits = occurrences(rollouts)?;
-        let mut to_rank = visits.clone();
-        for (visit, &value) in to_rank.iter_mut().zip(ranked_values).filter(|(visit, _)| !visit.disagreement.is_nan()) {
-            visit.disagreement = value;
-        }
-        let select = |rules| crate::select_frontier(&to_rank, rules).map_err(|error| locate(error, rollouts, &[]));
+        let to_rank = if ranked_values.is_empty() { visits.clone() } else { table.visits_scored_by(ranked_values)? };
+        let select = |rules| match ranked_values {
+            [] => table.select(rules),
+            own => table.select_by(own, rules),
+        };
         let every_state = SelectOptions { budget: usize::MAX, min_score: None, ..options.select };
         let ranked = select(&every_state)?;
         let reasons = crate::ineligibility(&to_rank, &options.select)?;
@@ -98,7 +93,7 @@ impl<'a> Decided<'a> {
                 saved.iter().map(|visit| Choice { row: visit.row, score: visit.score }).collect()
             }
         };
-        let mut decisions = io::accept(rollouts, trials, &options.accept)?;
+        let mut decisions = table.accept(&options.accept)?;
         recorded.apply_own_gains(trials, &mut decisions, &options.accept)?;
         let mut decided = Self {
             rollouts,

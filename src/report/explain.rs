@@ -34,7 +34,7 @@ pub(crate) fn explain(recorded: &Recorded, read: &ReadOptions, task: Option<&str
     let wanted = |response: &Response| response.labels.task.as_ref().is_some_and(|task| is_asked(task.id()));
     let step = Step::read(recorded, read, Extras { text: Some(&wanted), success: false })?;
     let options = ReportOptions { select: recorded.rules.select(), accept: recorded.rules.accept(), close: 0.0 };
-    let batch = Decided::new(&step.rollouts, &step.trials, options, recorded, &step.ranked_values)?;
+    let batch = Decided::new(&step.table, options, recorded, &step.ranked_values)?;
     let asked: Vec<&Task> = batch.tasks.iter().filter(|task| is_asked(task.name)).collect();
     if let (Some(name), []) = (task, &asked[..]) {
         return Err(no_such_task(name, &batch.tasks));
@@ -52,7 +52,7 @@ pub(crate) fn explain(recorded: &Recorded, read: &ReadOptions, task: Option<&str
             states += 1;
         }
     }
-    Ok(Explanation { text, lines, states, tasks: asked.len(), faults: suspect_faults(&step.rollouts, &step.trials) })
+    Ok(Explanation { text, lines, states, tasks: asked.len(), faults: suspect_faults(batch.rollouts, batch.trials) })
 }
 
 fn no_such_task(name: &str, tasks: &[Task]) -> Error {

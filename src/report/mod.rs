@@ -34,7 +34,7 @@ use step::{Extras, Step};
 use crate::base::text::counted;
 use crate::check::Finding;
 use crate::dataset::folder::{Recorded, sort_steps};
-use crate::io::{ReadOptions, Response, TrialRecord};
+use crate::io::{ReadOptions, Response, Table, TrialRecord};
 use crate::{AcceptOptions, Error, Result, SelectOptions};
 
 /// Options of [`report`].
@@ -87,7 +87,8 @@ pub struct Report {
 /// Selects, judges and draws. The rollouts must have been read with [`Needs::States`](crate::io::Needs::States).
 pub fn report(rollouts: &[Response], trials: &[TrialRecord], options: &ReportOptions) -> Result<Report> {
     let mut page = Page::new(&[String::new()]).expect("one step fits");
-    page.add(&Decided::new(rollouts, trials, *options, &Recorded::default(), &[])?, &Default::default(), &[]);
+    let table = Table::unguarded(rollouts.to_vec(), trials.to_vec());
+    page.add(&Decided::new(&table, *options, &Recorded::default(), &[])?, &Default::default(), &[]);
     Ok(page.finish())
 }
 
@@ -122,9 +123,9 @@ pub fn report_steps(
         let step = Step::read(recorded, &options.read, extras)?;
         let rules =
             ReportOptions { select: recorded.rules.select(), accept: recorded.rules.accept(), close: options.close };
-        let decided = Decided::new(&step.rollouts, &step.trials, rules, recorded, &step.ranked_values)?;
+        let decided = Decided::new(&step.table, rules, recorded, &step.ranked_values)?;
         page.add(&decided, &step.texts, &step.success);
-        each(&step.rollouts, &step.trials);
+        each(step.table.rollouts(), step.table.trials());
     }
     Ok(page.finish())
 }

@@ -5,14 +5,13 @@ use std::borrow::Cow;
 use super::story::{Said, Texts};
 use crate::dataset::folder::Recorded;
 use crate::formats::json;
-use crate::io::{self, Keep, Needs, ReadOptions, Response, TrialRecord};
+use crate::io::{Keep, Needs, ReadOptions, Response, Table, TrialRecord};
 use crate::records::Field;
 use crate::{OnInvalid, Result};
 
 /// A batch that has been read.
 pub(super) struct Step {
-    pub rollouts: Vec<Response>,
-    pub trials: Vec<TrialRecord>,
+    pub table: Table,
     pub texts: Texts,
     /// Each response's `success`, if that was asked for.
     pub success: Vec<Option<bool>>,
@@ -38,9 +37,9 @@ impl Step {
         }
         let ranked_field = recorded.rank_by.field();
         options.keep = Keep { json: text || extras.success || ranked_field.is_some(), values: text, ..Keep::default() };
-        let (mut rollouts, mut success, mut texts) = (Vec::new(), Vec::new(), Texts::default());
+        let (mut row, mut success, mut texts) = (0, Vec::new(), Texts::default());
         let mut ranked_values = Vec::new();
-        io::scan_rollouts(&recorded.rollouts, &options, |response| {
+        let table = Table::read_each(&recorded.rollouts, &recorded.trials, &options, |response| {
             if let Some(field) = ranked_field {
                 ranked_values.push(OwnFields::of(&response).get(field).unwrap_or(f64::NAN));
             }
@@ -48,18 +47,16 @@ impl Step {
                 success.push(OwnFields::of(&response).flag(options.fields.source(Field::Success)));
             }
             if extras.text.is_some_and(|wanted| wanted(&response)) {
-                texts.rollouts.insert(rollouts.len(), Said::of(&response, &options.fields));
+                texts.rollouts.insert(row, Said::of(&response, &options.fields));
             }
-            rollouts.push(Response { kept: None, ..response });
-            Ok(())
+            row += 1;
+            Ok(response.without_tokens())
         })?;
-        options.keep.json = text;
-        let trials = io::read_trials(&recorded.trials, &options)?;
         if text {
             let bridge = |trial: &TrialRecord| trial.bridge.iter().map(|one| Said::of(one, &options.fields)).collect();
-            texts.bridges = trials.iter().map(bridge).collect();
+            texts.bridges = table.trials().iter().map(bridge).collect();
         }
-        Ok(Self { rollouts, trials, texts, success, ranked_values })
+        Ok(Self { table, texts, success, ranked_values })
     }
 }
 
