@@ -18,7 +18,7 @@ const QUARTERS: usize = 4;
 const FEWEST_ZEROS: usize = 20;
 /// A model that loops is sure of tokens which the other all but rules out. So the zeros of the side that wrote the
 /// tokens do not count where the other side is this many nats below 0.
-const RULED_OUT_NATS: f32 = 8.0;
+const RULED_OUT_NATS: f32 = 6.0;
 /// The zeros must also fall on this share of such tokens.
 const LEAST_SHARE: f32 = 0.15;
 /// Zeros are blind if their share of the hard tokens is at least this much of their share of the easy ones.
