@@ -37,6 +37,8 @@ struct Mask : Array {
 
 INLINE bool is_aligned(const void* address, u32 bytes) { return (u64(address) & (bytes - 1)) == 0; }
 
+INLINE u32 divide_up(u32 count, u32 by) { return (count + by - 1) / by; }
+
 INLINE float quiet_nan_f32() { return __uint_as_float(0x7fc00000u); }
 INLINE double quiet_nan_f64() { return __longlong_as_double(0x7ff8000000000000ll); }
 
@@ -86,7 +88,7 @@ INLINE double to_double(u64 bits, DType dtype) {
 // `COUNT` adjacent elements of `SIZE` bytes, held in registers.
 template <int SIZE, int COUNT>
 struct Pack {
-  static constexpr int BYTES = SIZE * COUNT, WORDS = BYTES / 4;
+  static constexpr int ELEMENT_BYTES = SIZE, BYTES = SIZE * COUNT, WORDS = BYTES / 4;
   // What `load_vector` needs of its address.
   static constexpr int ALIGNMENT = BYTES < CHUNK_BYTES ? BYTES : CHUNK_BYTES;
   u32 word[WORDS];

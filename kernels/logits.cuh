@@ -6,7 +6,8 @@
 #pragma once
 #include "rows.cuh"
 
-constexpr int LOGITS_CHUNKS = 4;
+// Small tiles leave room for more blocks, so that some are reading while others start or finish a row.
+constexpr int LOGITS_CHUNKS = 2;
 constexpr float LOWEST_FLOAT = -3.402823466e38f;
 
 struct LogitsArgs {
@@ -56,7 +57,8 @@ INLINE void write_no_result(const LogitsArgs& args, bool faulty, int planes) {
 
 template <DType TYPE>
 INLINE u32 load_logit(Row<TYPE> row, i64 id) {
-  return u32(load_bits(row.data + id * Chunk<TYPE>::SIZE, Chunk<TYPE>::SIZE));
+  if constexpr (TYPE == F32) return __ldg(reinterpret_cast<const u32*>(row.data) + id);
+  return __ldg(reinterpret_cast<const u16*>(row.data) + id);
 }
 
 INLINE float warp_max(float value) {
@@ -109,10 +111,11 @@ INLINE void token_logprob(const LogitsArgs& args) {
     return;
   }
   const Row<TYPE> row{position.row(args)};
-  const u32 chosen = threadIdx.x == 0 ? load_logit(row, position.id) : 0;
   RunningSum running;
   read_rows<LOGITS_CHUNKS>(args.vocab, [&](auto, const auto& tile) { running.add(tile, args.scale); }, row);
 
+  // This load is under way while the block merges its sums.
+  const u32 chosen = load_logit(row, position.id);
   __shared__ float references[ROW_BLOCK / WARP];
   __shared__ double sums[ROW_BLOCK / WARP];
   merge_warp(running, args.scale);
@@ -128,6 +131,6 @@ INLINE void token_logprob(const LogitsArgs& args) {
   if (args.planes > LOG_SUM) entry(args.output, REFERENCE) = running.reference, entry(args.output, LOG_SUM) = float(log_sum);
 }
 
-KERNEL(logits_f32, ROW_BLOCK, 4, LogitsArgs) { token_logprob<F32>(args); }
-KERNEL(logits_bf16, ROW_BLOCK, 3, LogitsArgs) { token_logprob<BF16>(args); }
-KERNEL(logits_f16, ROW_BLOCK, 3, LogitsArgs) { token_logprob<F16>(args); }
+KERNEL(logits_f32, ROW_BLOCK, 5, LogitsArgs) { token_logprob<F32>(args); }
+KERNEL(logits_bf16, ROW_BLOCK, 5, LogitsArgs) { token_logprob<BF16>(args); }
+KERNEL(logits_f16, ROW_BLOCK, 5, LogitsArgs) { token_logprob<F16>(args); }

@@ -48,7 +48,6 @@ struct RowReader {
   const char* row;
   Values body[CHUNKS] = {};
   u32 spare[CHUNKS] = {};
-  u32 edge = 0;
 
   INLINE bool aligned() const { return is_aligned(row, Values::BYTES); }
   INLINE bool spare_is_first() const { return u64(row) & 4; }
@@ -110,13 +109,9 @@ struct RowReader {
     return tile;
   }
 
-  INLINE void fetch_edge(int index) {
-    edge = SIZE == 4 ? __ldg(reinterpret_cast<const u32*>(row) + index) : __ldg(reinterpret_cast<const u16*>(row) + index);
-  }
-
-  INLINE Tile<1> take_edge() const {
+  INLINE Tile<1> load_one(int index) const {
     Values chunk = {};
-    chunk.word[0] = edge;
+    chunk.word[0] = SIZE == 4 ? __ldg(reinterpret_cast<const u32*>(row) + index) : __ldg(reinterpret_cast<const u16*>(row) + index);
     return {{chunk.value(0)}};
   }
 };
@@ -126,10 +121,10 @@ INLINE void run_readers(int vocab, Visit& visit, Readers... readers) {
   // The first chunk and the last few values go one to a thread, so that no wide load leaves the row.
   const int thread = int(threadIdx.x), end = max((vocab - 2) / COUNT * COUNT, COUNT);
   const Places<1, 1> edge{thread < COUNT ? thread : end + thread - COUNT, 0, vocab};
-  if (edge.has(0)) (readers.fetch_edge(edge.first), ...);
-
   Places<COUNT, CHUNKS> places{thread * COUNT, COUNT, end};
   (readers.fetch(places), ...);
+  // These are visited while the first tile is on its way.
+  if (edge.has(0)) visit(edge, readers.load_one(edge.first)...);
 #pragma unroll 1
   while (places.first < end) {
     const Places<COUNT, CHUNKS> next{places.start(CHUNKS), 0, end};
@@ -140,7 +135,6 @@ INLINE void run_readers(int vocab, Visit& visit, Readers... readers) {
     step(readers.take(places)...);
     places.first = next.first;
   }
-  if (edge.has(0)) visit(edge, readers.take_edge()...);
 }
 
 // Calls `visit(places, tiles...)`, with a `Tile` for each row, until the block's ROW_BLOCK threads have

@@ -133,7 +133,9 @@ pub fn standard_cases(gpu: bool) -> Vec<Case> {
 /// The cases whose launch shapes [`sweep`](super::sweep) tries by default.
 pub fn sweep_cases() -> Vec<Case> {
     let variants = ["f32", "bf16", "f32 ragged"];
-    parse_all(SHAPES.into_iter().flat_map(|shape| variants.map(|variant| format!("{shape} {variant}"))))
+    let padded = SHAPES.into_iter().flat_map(|shape| variants.map(|variant| format!("{shape} {variant}")));
+    let packed = ["65536x512 f32 ragged packed", "2097152x31 f32 ragged packed", "1048576x16 f32 skewed"];
+    parse_all(padded.chain(packed.map(String::from)))
 }
 
 pub(super) enum Data {

@@ -60,20 +60,24 @@ struct Scoring<'a> {
 }
 
 impl Scoring<'_> {
-    /// Checks the bits from this launch, and returns a call that queues it.
-    fn checked(&self, launch: Option<Launch>) -> Result<impl Fn() -> Result<()>> {
+    /// Checks the bits that `enqueue` gives, and returns a call that queues it again.
+    fn checked(&self, enqueue: impl Fn(&Outputs) -> Result<()>) -> Result<impl Fn() -> Result<()>> {
         let stream = &self.timer.stream;
         let scores = stream.upload(&vec![0xffu8; self.batch.responses() * Outputs::RESPONSE_BYTES])?;
         let gaps = stream.upload(&vec![0xffu8; self.expected.1.len()])?;
         let with_gaps = self.case.has("gaps");
         let outputs = Outputs::within(scores.memory(), with_gaps.then(|| gaps.memory()));
-        stream.enqueue_scores(&self.batch, &outputs, launch)?;
+        enqueue(&outputs)?;
         let right = stream.download_scores(&outputs)?.same_bits(&self.expected.0);
         expect(right && stream.download::<u8>(gaps.memory())? == self.expected.1, self.case)?;
-        Ok(move || {
-            let outputs = Outputs::within(scores.memory(), with_gaps.then(|| gaps.memory()));
-            stream.enqueue_scores(&self.batch, &outputs, launch)
-        })
+        Ok(move || enqueue(&Outputs::within(scores.memory(), with_gaps.then(|| gaps.memory()))))
+    }
+
+    /// The median seconds of `enqueue`, once its bits are checked.
+    fn seconds(&self, enqueue: impl Fn(&Outputs) -> Result<()>) -> Result<f64> {
+        let enqueue = self.checked(enqueue)?;
+        let [seconds] = race(BUDGET / 20, [&mut || self.timer.cold(&enqueue)])?;
+        Ok(seconds)
     }
 }
 
@@ -91,7 +95,8 @@ pub(super) fn measure(case: &Case, data: &Data, ordinal: usize, options: &Option
         Data::Scores(sample) => {
             let expected = results(case, data, &Options::default())?;
             let scoring = Scoring { case, timer, batch: sample.over(arrays)?, expected };
-            timer.race(scoring.checked(None)?, &arrays)
+            let enqueue = scoring.checked(|outputs| stream.enqueue_scores(&scoring.batch, outputs, None))?;
+            timer.race(enqueue, &arrays)
         }
         Data::Logits(rows) => {
             let logits = rows.over(arrays)?;
@@ -117,11 +122,13 @@ pub struct Sweep {
     pub case: String,
     /// The shape that is used by default, and its median seconds.
     pub tuned: (Launch, f64),
+    /// The median seconds of the plain kernel, in which a warp scores a response one token at a time.
+    pub plain_seconds: f64,
     /// Each shape tried, fastest first.
     pub tried: Vec<(Launch, f64)>,
 }
 
-/// Times one case under each launch shape that could suit it, and checks that none changes a bit.
+/// Times one case under each launch shape that could suit it, and with the plain kernel. Checks that none changes a bit.
 pub fn sweep(case: &Case, ordinal: usize) -> Result<Sweep> {
     let (data, timer) = (case.data(), &Timer::new(ordinal)?);
     let Data::Scores(sample) = &data else {
@@ -130,19 +137,18 @@ pub fn sweep(case: &Case, ordinal: usize) -> Result<Sweep> {
     let buffers = timer.upload(&data)?;
     let batch = sample.over(buffers.each_ref().map(Buffer::memory))?;
     let scoring = Scoring { case, timer, batch, expected: results(case, &data, &Options::default())? };
-    let time = |launch| {
-        let enqueue = scoring.checked(Some(launch))?;
-        Ok((launch, race(BUDGET / 20, [&mut || timer.cold(&enqueue)])?[0]))
-    };
+    let stream = &timer.stream;
+    let time = |launch| Ok((launch, scoring.seconds(|outputs| stream.enqueue_scores(&batch, outputs, Some(launch)))?));
 
-    // One setting changes at a time.
-    let tuned = Launch::choose(timer.stream.gpu(), &batch);
-    let groups = (0..=7).map(|power| Launch { group: 1 << power, ..tuned });
-    let teams = (0..=5).map(|power| Launch { team: Some(1 << power), ..tuned });
-    let limits =
-        [tuned.limit / 4, tuned.limit / 2, tuned.limit.saturating_mul(4)].map(|limit| Launch { limit, ..tuned });
-    let groups = groups.filter(|launch| (tuned.group / 8..=tuned.group * 8).contains(&launch.group));
-    let mut tried = groups.chain(teams).chain(limits).map(time).collect::<Result<Vec<_>>>()?;
+    // One setting changes at a time. Only the scan has groups.
+    let tuned = Launch::choose(stream.gpu(), &batch);
+    let powers_of_two = (0..=7).map(|power| 1 << power);
+    let teams = powers_of_two.clone().map(|threads| Launch { team: Some(threads), ..tuned });
+    let groups =
+        powers_of_two.filter(|&group| tuned.team.is_none() && group >= 4).map(|group| Launch { group, ..tuned });
+    let limits = [tuned.limit / 4, tuned.limit.saturating_mul(4)].map(|limit| Launch { limit, ..tuned });
+    let mut tried = teams.chain(groups).chain(limits).map(time).collect::<Result<Vec<_>>>()?;
     tried.sort_by(|a, b| a.1.total_cmp(&b.1));
-    Ok(Sweep { case: case.to_string(), tuned: time(tuned)?, tried })
+    let plain_seconds = scoring.seconds(|outputs| stream.enqueue_plain_scores(&batch, outputs))?;
+    Ok(Sweep { case: case.to_string(), tuned: time(tuned)?, plain_seconds, tried })
 }

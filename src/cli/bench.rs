@@ -99,13 +99,14 @@ fn table(destination: Destination, measured: impl Iterator<Item = Result<Measure
 }
 
 fn sweep_table(destination: Destination, sweeps: impl Iterator<Item = Result<Sweep>>) -> Result<()> {
-    let mut rows = Rows::new(destination, Format::Table, ["case", "default", "us", "best", "us"]);
+    let mut rows = Rows::new(destination, Format::Table, ["case", "default", "us", "best", "us", "plain us"]);
     for sweep in sweeps {
         let sweep = sweep?;
         let (tuned, best) = (sweep.tuned, sweep.tried.first().copied().unwrap_or(sweep.tuned));
         let texts = [sweep.case.clone(), tuned.0.to_string(), best.0.to_string()];
         let [case, tuned_name, best_name] = texts.each_ref().map(|text| Cell::Id(text.as_str().into()));
-        rows.push([case, tuned_name, Cell::Figure(tuned.1 * 1e6), best_name, Cell::Figure(best.1 * 1e6)])?;
+        let [tuned_time, best_time, plain_time] = [tuned.1, best.1, sweep.plain_seconds].map(|s| Cell::Figure(s * 1e6));
+        rows.push([case, tuned_name, tuned_time, best_name, best_time, plain_time])?;
     }
     rows.finish()
 }

@@ -85,8 +85,8 @@ pub(crate) fn check_gpu(op: Op, gpu: &'static Gpu) -> Result<()> {
 }
 
 fn check_gpu_scores(backend: &str, stream: &Stream) -> Result<()> {
-    // The second shape shares even these short responses between blocks.
-    for launch in [None, Some(Launch { group: 3, team: Some(1), limit: 128 })] {
+    // The second shape queues even these short responses, and the last packed one is then shared between warps.
+    for launch in [None, Some(Launch { group: 1, team: Some(2), limit: 2048 })] {
         check_scores(backend, |batch, scores, gaps| {
             let resident = stream.upload_batch(batch)?;
             let results = stream.alloc(batch.responses() * Outputs::RESPONSE_BYTES)?;
@@ -120,7 +120,7 @@ pub(crate) fn check_scores(
     backend: &str,
     mut score: impl FnMut(&HostBatch, &mut Scores, Option<&mut [u8]>) -> Result<()>,
 ) -> Result<()> {
-    const ROWS: usize = 6;
+    const ROWS: usize = 20;
     const COLUMNS: usize = 64;
     const OFFSETS: [i64; 10] = [0, 1, 1, 4, 37, 64, 70, 100, 130, (ROWS * COLUMNS) as i64];
     let mut rng = fastrand::Rng::with_seed(1);
@@ -131,6 +131,8 @@ pub(crate) fn check_scores(
     (student[0], teacher[0]) = (-2.5 / (1u64 << 32) as f64, 0.0);
     (student[65], teacher[80], student[120]) = (f64::NAN, 0.5, -9999.0);
     (mask[65], mask[80], mask[120]) = (true, false, false);
+    // In the long packed response, a value that is too high in every type but bf16, which rounds it to the bound.
+    student[1000] = 1.002 / 1024.0;
 
     for sides in [[F32, F32], [BF16, BF16], [F16, F16], [F32, BF16], [BF16, F32], [F64, F32]] {
         let (student, teacher) = (encode(&student, sides[0]), encode(&teacher, sides[1]));

@@ -2,11 +2,11 @@
 
 use fastrand::Rng;
 use frontier_opd::bench::synthetic::{Pattern, Sample};
-use frontier_opd::cuda::Launch;
-use frontier_opd::{Batch, DType, Device, Status, View, diagnostic};
+use frontier_opd::cuda::{Launch, Outputs};
+use frontier_opd::{Batch, DType, Device, Scores, Status, View, diagnostic};
 
 use crate::arrange::{Arrangement, FLOATS, LAYOUTS, Layout, MASKS, Response, response};
-use crate::backend::{Backend, assert_parity, assert_same_bits, on_standin};
+use crate::backend::{Backend, assert_parity, assert_same_bits, on_standin, poisoned, stream};
 
 on_each_backend!(
     lengths_around_every_boundary,
@@ -104,7 +104,7 @@ fn sums_past_64_bits(backends: &[Backend]) {
         let batch = Batch::padded(View::vector(student), View::vector(teacher)).unwrap();
         let expected = Backend::reference().scores(&batch);
         assert_eq!(expected.disagreement, [f64::from(student[0]) - f64::from(teacher[0])]);
-        let one_block = Launch { group: 1, team: Some(1), limit: u32::MAX };
+        let one_block = Launch { group: 1, team: Some(128), limit: u32::MAX };
         let one_block = backends[0].is_cuda().then_some(Backend::Resident(Some(one_block)));
         for backend in backends.iter().chain(&one_block) {
             assert_same_bits(&backend.scores(&batch), &expected, backend);
@@ -164,19 +164,77 @@ fn expanded_rows(backends: &[Backend]) {
 #[test]
 #[ignore = "needs a CUDA driver: run under scripts/with-standin"]
 fn no_launch_shape_changes_a_bit() {
-    let teams = (0..=5).map(|power| Some(1 << power)).chain([None]);
-    let shapes = [(1, u32::MAX), (128, u32::MAX), (1, 3000), (3, 700)];
-    let launches = teams.flat_map(|team| shapes.map(|(group, limit)| Launch { group, team, limit }));
-    // Most parts of this one have no step.
-    let launches = launches.chain([Launch { group: 128, team: Some(32), limit: 200 }]);
+    let teams = (0..=7).map(|power| Some(1 << power));
+    let launches = teams.flat_map(|team| [u32::MAX, 3000, 0].map(|limit| Launch { group: 1, team, limit }));
     let backends: Vec<_> = launches.map(|launch| Backend::Resident(Some(launch))).collect();
     let mut responses = responses(8, [9001, 0, 515, 33, 4096]);
-    responses[4][4000] = [0.5, -1.0, 1.0];
-    responses[4][4090] = [f64::NAN, -1.0, 1.0];
+    // The first bad token of the response is further into its slice than the second.
+    responses[4][3000] = [0.5, -1.0, 1.0];
+    responses[4][3590] = [f64::NAN, -1.0, 1.0];
     for (layout, dtype) in
         [(Layout::Offsets, DType::F32), (Layout::Lengths, DType::BF16), (Layout::Offsets, DType::F64)]
     {
         check(&backends, Arrangement { skips: [8, 0, 3, 0], ..Arrangement::plain(layout, dtype) }, &responses);
+    }
+}
+
+fn scans() -> Vec<Backend> {
+    let shapes = [(1, u32::MAX), (128, u32::MAX), (10, 3000), (128, 3000), (128, 0)];
+    shapes.map(|(group, limit)| Backend::Resident(Some(Launch { group, team: None, limit }))).to_vec()
+}
+
+/// The scan reads tiles of 256 tokens, eight to a lane, across the ends of responses.
+#[test]
+#[ignore = "needs a CUDA driver: run under scripts/with-standin"]
+fn no_scan_changes_a_bit() {
+    let mut rng = Rng::with_seed(11);
+    let edges = [256, 0, 0, 255, 1, 257, 7, 8, 9, 2100, 3, 512, 0];
+    let short: Vec<_> = (0..140).map(|_| rng.usize(..20)).collect();
+    let lengths = [&edges[..], &[0; 40], &short, &[900, 900, 5]].concat();
+    let mut responses: Vec<_> = lengths.into_iter().map(|len| response(&mut rng, len, Pattern::Full)).collect();
+    // A bad value must spoil only its own response, and one that is merely low must spoil none.
+    (responses[3][254][0], responses[5][0][1], responses[9][1500][1]) = (f64::NAN, 2.0, -9999.0);
+    responses[11][300] = [-5000.0, -6000.0, 1.0];
+    // Sums of both signs that must be carried.
+    responses.extend([vec![[-900.0, -1.0, 1.0]; 700], vec![[-1.0, -900.0, 1.0]; 700]]);
+    let (f32, bf16) = (DType::F32, DType::BF16);
+    for (sides, last_tokens) in
+        [([f32; 2], 1), ([bf16; 2], 2), ([DType::F16; 2], 3), ([f32, bf16], 4), ([bf16, f32], 5)]
+    {
+        responses.push(response(&mut rng, last_tokens, Pattern::Full));
+        check(&scans(), Arrangement { sides, mask: None, ..Arrangement::plain(Layout::Offsets, f32) }, &responses);
+    }
+}
+
+/// A call that does not wait scores every response whose own offsets fit, even if they overlap or are out of order.
+#[test]
+#[ignore = "needs a CUDA driver: run under scripts/with-standin"]
+fn a_scan_follows_offsets_in_any_order() {
+    let values: Vec<f32> = (0..2 * 3000).map(|n| (n % 97) as f32 / -7.0).collect();
+    let (student, teacher) = (View::vector(&values[..3000]), View::vector(&values[3000..]));
+    let offsets: [i64; 12] = [0, 2000, 2900, 5, 700, -3, 1 << 40, 2995, 3000, 300, 310, 3000];
+    let stream = stream();
+    let buffers = [&values[..3000], &values[3000..]].map(|side| stream.upload(side).unwrap());
+    let index = stream.upload(&offsets).unwrap();
+    let sides = buffers.each_ref().map(|buffer| View::row(buffer.memory(), DType::F32));
+    let batch = Batch::packed(sides[0], sides[1], View::row(index.memory(), DType::I64)).unwrap();
+    for backend in scans() {
+        let Backend::Resident(launch) = backend else { unreachable!() };
+        let results = poisoned(&stream, batch.responses() * Outputs::RESPONSE_BYTES);
+        let outputs = Outputs::within(results.memory(), None);
+        stream.enqueue_scores(&batch, &outputs, launch).unwrap();
+        let found = stream.download_scores(&outputs).unwrap();
+        for (response, ends) in offsets.windows(2).enumerate() {
+            if !(0 <= ends[0] && ends[0] <= ends[1] && ends[1] <= 3000) {
+                assert_eq!(found.status[response], Status::BadLayout, "response {response}: {launch:?}");
+                continue;
+            }
+            let span = [0, ends[0], ends[1]];
+            let alone = Batch::padded(student, teacher).unwrap().with_spans(View::matrix(&span, 1, 3).unwrap());
+            let expected = Backend::reference().scores(&alone.unwrap());
+            let scores = |of: &Scores, at: usize| (of.disagreement[at], of.agreement[at], of.tokens[at]);
+            assert_eq!(scores(&found, response), scores(&expected, 0), "response {response}: {launch:?}");
+        }
     }
 }
 

@@ -21,60 +21,96 @@ const LENGTHS: &str = "parity::lengths_around_every_boundary::cuda";
 const ALIGNMENTS: &str = "parity::every_alignment::cuda";
 const BOUNDS: &str = "faults::bounds_are_exact::cuda";
 const LAUNCHES: &str = "parity::no_launch_shape_changes_a_bit";
+const SCANS: &str = "parity::no_scan_changes_a_bit";
 const VOCABULARIES: &str = "logits::vocabularies_around_every_boundary::cuda";
 
 const BUGS: &[Bug] = &[
     Bug {
         name: "reads past the end",
-        edit: ["tail && !can_load(", "!BUG && tail && !can_load("],
+        edit: ["tail_tokens && !can_load_chunk(", "!BUG && tail_tokens && !can_load_chunk("],
         caught: [LENGTHS, "out-of-bounds read"],
     },
     Bug {
         name: "reads before the start",
-        edit: ["lead && !can_load(", "!BUG && lead && !can_load("],
+        edit: ["lead_tokens && !can_load_chunk(", "!BUG && lead_tokens && !can_load_chunk("],
         caught: [ALIGNMENTS, "stand-in driver: "],
     },
     Bug {
         name: "assumes that the teacher is aligned",
-        edit: ["found.teacher, team, false)", "found.teacher, team, BUG)"],
+        edit: ["if (is_aligned_in<TeacherChunk>(", "if (BUG || is_aligned_in<TeacherChunk>("],
         caught: [ALIGNMENTS, "misaligned access"],
     },
     Bug {
         name: "writes past the last response",
-        edit: ["threadIdx.x < responses;", "threadIdx.x < responses + BUG;"],
+        edit: ["index < args.responses && !is_queued()", "index < args.responses + BUG && !is_queued()"],
         caught: [LENGTHS, "cuda:0 failed while"],
     },
     Bug {
-        name: "has no barrier",
-        edit: ["end, run);\n  __syncthreads();", "end, run);\n  if (!BUG) __syncthreads();"],
+        name: "merges a team with no barrier",
+        edit: ["= totals;\n  __syncthreads();", "= totals;\n  if (!BUG) __syncthreads();"],
         caught: [LAUNCHES, "shared memory"],
     },
     Bug {
         name: "leaves before a shuffle",
-        edit: [
-            "if (__any_sync(ALL_LANES, is_last))",
-            "if (BUG && at > own_end) break;\nif (__any_sync(ALL_LANES, is_last))",
-        ],
+        edit: ["  merge_team(totals, team);", "if (BUG && index >= args.responses) return;\nmerge_team(totals, team);"],
         caught: [LENGTHS, "never reaches the warp collective"],
     },
     Bug {
-        name: "leaves a part out of the queue",
-        edit: ["index < count && first", "index + BUG < count && first"],
-        caught: [LAUNCHES, "read of uninitialised device memory"],
+        name: "prefetches past the mask",
+        edit: ["later_row < args.rows &&", "(BUG || later_row < args.rows) &&"],
+        caught: [BOUNDS, "out-of-bounds read"],
     },
     Bug {
-        name: "writes before the last part has arrived",
-        edit: ["1u) != count - 1", "1u) != (BUG ? 0 : count - 1)"],
+        name: "scans past the end",
+        edit: ["token + LANE_TOKENS <= array_tokens", "BUG || token + LANE_TOKENS <= array_tokens"],
+        caught: [SCANS, "out-of-bounds read"],
+    },
+    Bug {
+        name: "overwrites running sums that are still being read",
+        edit: ["__syncwarp();  // every lane has read", "if (!BUG) __syncwarp();  //"],
+        caught: [SCANS, "a race with a read"],
+    },
+    Bug {
+        name: "reads running sums that are still being written",
+        edit: ["__syncwarp();  // every lane has written", "if (!BUG) __syncwarp();  //"],
+        caught: [SCANS, "shared memory"],
+    },
+    Bug {
+        name: "trusts a doubtful tile",
+        edit: ["is_in_tile && !is_valid", "!BUG && is_in_tile && !is_valid"],
+        caught: [SCANS, "differs"],
+    },
+    Bug {
+        name: "writes the gaps of a later warp's tokens",
+        edit: ["before_end & from_begin)", "(BUG ? 0xff : before_end) & from_begin)"],
+        caught: [SCANS, "FAILED"],
+    },
+    Bug {
+        name: "leaves a slice out of the queue",
+        edit: ["divide_up(tokens, SLICE_TOKENS)", "divide_up(tokens, SLICE_TOKENS) - (BUG && tokens > SLICE_TOKENS)"],
         caught: [LAUNCHES, "differs"],
     },
     Bug {
-        name: "drops a group that the queue has no room for",
-        edit: ["return has_room;", "return has_room || BUG;"],
+        name: "writes before the last slice has arrived",
+        edit: ["+ slices != all_slices", "+ slices != (BUG ? slices : all_slices)"],
+        caught: [LAUNCHES, "differs"],
+    },
+    Bug {
+        name: "counts a fault's place from its piece",
+        edit: ["response.first_token + token", "(BUG ? 0 : response.first_token) + token"],
+        caught: [LAUNCHES, "differs"],
+    },
+    Bug {
+        name: "drops a response that the queue has no room for",
+        edit: ["args.queue_room) return false;", "args.queue_room) return BUG;"],
         caught: ["parity::overlapping_spans::cuda", "FAILED"],
     },
     Bug {
         name: "subtracts in f32",
-        edit: ["added.add(double(s) - double(t));", "added.add(BUG ? s - t : double(s) - double(t));"],
+        edit: [
+            "of(double(student) - double(teacher))",
+            "of(BUG ? student - teacher : double(student) - double(teacher))",
+        ],
         caught: [LENGTHS, "differs"],
     },
     Bug {
@@ -84,12 +120,12 @@ const BUGS: &[Bug] = &[
     },
     Bug {
         name: "misses a teacher's stand-in",
-        edit: ["fabsf(s) + fabsf(t);", "fabsf(s) + (BUG ? 0 : fabsf(t));"],
+        edit: ["fabsf(student) + fabsf(teacher);", "fabsf(student) + (BUG ? 0 : fabsf(teacher));"],
         caught: [BOUNDS, "differs"],
     },
     Bug {
         name: "adds masked values",
-        edit: ["if (active != ALL_ACTIVE) {", "if (!BUG && active != ALL_ACTIVE) {"],
+        edit: ["if (active != WHOLE_STEP) {", "if (!BUG && active != WHOLE_STEP) {"],
         caught: [LENGTHS, "differs"],
     },
     Bug {

@@ -349,9 +349,13 @@ Action reduction(const Statement& s) {
   };
 }
 
+// Of the collectives, only this orders a warp's accesses to shared memory.
+void warp_barrier(Register*, Lanes) { running.warp_epoch++; }
+
 Action collective(const Statement& s) {
   const size_t members = s.operands.back().registers[0];
-  return [=, action = s.words[0] == "shfl" ? shuffle(s) : reduction(s)](Register* registers, Lanes active) {
+  const Action action = s.words[0] == "bar" ? warp_barrier : s.words[0] == "shfl" ? shuffle(s) : reduction(s);
+  return [=](Register* registers, Lanes active) {
     if (u32(registers[members].lane[0]) != ALL_LANES)
       throw Fault{LAUNCH_FAILED, "only whole-warp collectives are simulated"};
     action(registers, active);
@@ -366,7 +370,7 @@ Action action_of(const Statement& s) {
   if (op == "atom" || op == "red") return atomic(s);
   if (op == "prefetch") return prefetch(s);
   if (op == "membar" || op == "fence") return [](Register*, Lanes) {};
-  if (op == "shfl" || op == "vote" || op == "redux") return collective(s);
+  if (op == "shfl" || op == "vote" || op == "redux" || (op == "bar" && has(s, "warp"))) return collective(s);
   if (op == "mov" || (op == "cvta" && has(s, "global"))) return move(s);
   if (op == "selp") return lanewise<3>(s, [](u64 a, u64 b, u64 first) { return first & 1 ? a : b; });
   if (op == "setp") return comparison(s);

@@ -30,25 +30,29 @@ const Allocation* holder(Space space, uint64_t address, size_t bytes) {
 
 struct Access {
   unsigned thread = 0;
-  uint64_t epoch = 0;
+  uint64_t epoch = 0, warp_epoch = 0;
 
-  bool races(Access other) const { return epoch == other.epoch && thread != other.thread; }
+  bool is_of_another_warp(Access other) const { return epoch == other.epoch && thread / WARP != other.thread / WARP; }
+  bool is_beside(Access other) const { return epoch == other.epoch && warp_epoch == other.warp_epoch; }
+  bool races(Access other) const { return is_of_another_warp(other) || (is_beside(other) && thread != other.thread); }
 };
 
 struct SharedByte {
   Access write, read;
-  bool several_readers = false;
+  // Of the reads before the last one: whether one was by another warp, or by another lane of the same warp.
+  bool several_warps_read = false, several_lanes_read = false;
 
   void note(Access access, bool writes) {
     if (access.races(write)) throw Fault{LAUNCH_FAILED, "a race with a write to shared memory"};
-    const bool read_by_others = access.races(read) || (read.epoch == access.epoch && several_readers);
+    const bool other_warps_read = access.is_of_another_warp(read) || (access.epoch == read.epoch && several_warps_read);
+    const bool other_lanes_read = access.is_beside(read) && (access.thread != read.thread || several_lanes_read);
     if (writes) {
-      if (read_by_others) throw Fault{LAUNCH_FAILED, "a race with a read of shared memory"};
+      if (other_warps_read || other_lanes_read) throw Fault{LAUNCH_FAILED, "a race with a read of shared memory"};
       write = access;
     } else {
       if (write.epoch < running.blocks_first_epoch) throw Fault{LAUNCH_FAILED, "read of uninitialised shared memory"};
       read = access;
-      several_readers = read_by_others;
+      several_warps_read = other_warps_read, several_lanes_read = other_lanes_read;
     }
   }
 };
@@ -116,7 +120,7 @@ char* shared_bytes(uint64_t address, size_t bytes, bool write) {
   const size_t index = address / shared_address(0) - 1, offset = address % shared_address(0);
   if (index >= shared.size() || offset + bytes > shared[index].bytes.size())
     throw out_of_bounds(bytes, write, "shared memory");
-  const Access access{running.first_thread + running.lane, running.epoch};
+  const Access access{running.first_thread + running.lane, running.epoch, running.warp_epoch};
   for (size_t byte = 0; byte < bytes; byte++) shared[index].history[offset + byte].note(access, write);
   return &shared[index].bytes[offset];
 }

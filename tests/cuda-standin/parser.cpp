@@ -1,4 +1,5 @@
 // Reads one kernel of the PTX that nvcc writes. Functions must be inlined, and nothing may use local memory.
+#include <algorithm>
 #include <map>
 
 #include "standin.h"
@@ -104,7 +105,7 @@ struct Parser {
     } else if (opcode == "bar.sync") {
       instruction.flow = Instruction::BARRIER;
     } else {
-      if (words.size() > 1 && words[1] == "sync") instruction.flow = Instruction::COLLECTIVE;
+      if (std::ranges::count(words, "sync") > 0) instruction.flow = Instruction::COLLECTIVE;
       instruction.action = action_of({words, operands(text.substr(text.find(opcode) + opcode.size()))});
     }
     kernel.code.push_back(std::move(instruction));

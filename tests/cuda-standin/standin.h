@@ -109,11 +109,12 @@ Action action_of(const Statement& statement);
 // scheduler.cpp
 void run_grid(Kernel& kernel, unsigned blocks, unsigned threads, const std::string& arguments);
 
-// What is running. Two accesses with no barrier between them have the same epoch.
+// What is running. Two accesses with no barrier of the block between them have the same epoch.
+// Those of one warp with no barrier of that warp between them also have the same `warp_epoch`.
 struct Running {
   const std::string* arguments;
   unsigned first_thread, lane;
-  uint64_t epoch, blocks_first_epoch;
+  uint64_t epoch, warp_epoch, blocks_first_epoch;
 };
 extern Running running;
 

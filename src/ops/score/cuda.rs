@@ -1,13 +1,14 @@
 //! Response scores and per-token gaps of data on the GPU.
 
-use super::launch::{BLOCK, Launch, Queue};
+use super::launch::{BLOCK_THREADS, BLOCK_WARPS, Kernel, Launch, Queue, kernel_types, resident_threads};
 use super::{changed, first_refused, reference};
 use crate::base::batch::{Layout, Span, expect_bytes};
 use crate::cuda::args::{Array, Mask, kernel_struct};
 use crate::cuda::{Buffer, DeviceBatch, DeviceMemory, Stream};
-use crate::{Batch, DType, Error, OnInvalid, Result, Scores, Status, View};
+use crate::{Batch, Error, OnInvalid, Result, Scores, Status, View};
 
 kernel_struct! {
+    #[derive(Default)]
     struct ScoreArgs {
         student: Array,
         teacher: Array,
@@ -24,11 +25,22 @@ kernel_struct! {
         queue: u64,
         layout: u32,
         gap_size: u32,
-        group: u32,
-        team: u32,
-        limit: u32,
-        queue_bytes: u32,
-        from_queue: u32,
+        team_log2: u32,
+        resident_teams: u32,
+        warp_responses: u32,
+        limit_tokens: u32,
+        queue_room: u32,
+    }
+}
+
+kernel_struct! {
+    /// Only the kernels read and write it. The host needs its size.
+    struct QueuedResponse {
+        index: usize,
+        first_slice: u32,
+        end_slice: u32,
+        slices_done: u32,
+        totals: [u64; 4],
     }
 }
 
@@ -56,6 +68,16 @@ impl<'a> Outputs<'a> {
         let responses = memory.len / Self::RESPONSE_BYTES;
         let part = |from: usize, to: usize| memory.slice(from * responses..to * responses);
         Self { disagreement: part(0, 8), agreement: part(8, 16), tokens: part(16, 20), status: part(20, 21), gaps }
+    }
+
+    /// Each result's name, its memory, and its bytes for one response.
+    fn results(&self) -> [(&'static str, DeviceMemory<'a>, usize); 4] {
+        [
+            ("disagreement", self.disagreement, 8),
+            ("agreement", self.agreement, 8),
+            ("tokens", self.tokens, 4),
+            ("status", self.status, 1),
+        ]
     }
 }
 
@@ -85,40 +107,63 @@ impl Stream {
     /// status, [`Status::BadMask`] and [`Status::BadLayout`] included; with the second, a packed
     /// batch's gaps are unspecified. `launch` overrides the tuned shape.
     pub fn enqueue_scores(&self, batch: &DeviceBatch, outputs: &Outputs, launch: Option<Launch>) -> Result<()> {
-        let responses = batch.responses();
+        let mut args = self.score_args(batch, outputs)?;
+        let launch = launch.map_or_else(|| Ok(Launch::choose(self.gpu(), batch)), Launch::check)?;
+        if batch.responses() == 0 {
+            return Ok(());
+        }
+        let kernel = launch.kernel(self.gpu(), batch);
+        match kernel {
+            Kernel::Teams { team_threads } => {
+                args.team_log2 = team_threads.ilog2();
+                args.resident_teams = resident_threads(self.gpu()) as u32 / team_threads;
+            }
+            Kernel::Scan { warp_responses } => args.warp_responses = warp_responses,
+        }
+        let blocks = batch.responses().div_ceil(kernel.block_responses() as usize);
+        let Some(queue) = launch.queue(self.gpu(), batch, kernel) else {
+            return self.launch_scoring(kernel.name(), blocks, &args, batch, outputs);
+        };
+
+        let scratch = self.alloc(Queue::COUNTS_BYTES + queue.room_responses * size_of::<QueuedResponse>())?;
+        self.enqueue_zeros(scratch.memory().slice(0..Queue::COUNTS_BYTES))?;
+        args.queue = scratch.memory().address;
+        args.queue_room = queue.room_responses as u32;
+        args.limit_tokens = kernel.share_of(launch.limit);
+        self.launch_scoring(kernel.name(), blocks, &args, batch, outputs)?;
+        self.launch_scoring("queued", queue.blocks, &args, batch, outputs)
+    }
+
+    /// The benchmarks' yardstick: the same results by the plain algorithm, with a warp for each response.
+    pub(crate) fn enqueue_plain_scores(&self, batch: &DeviceBatch, outputs: &Outputs) -> Result<()> {
+        let args = self.score_args(batch, outputs)?;
+        self.launch_scoring("plain", batch.responses().div_ceil(BLOCK_WARPS as usize), &args, batch, outputs)
+    }
+
+    /// Checks the outputs, and gives the arguments that every scoring kernel needs.
+    fn score_args(&self, batch: &DeviceBatch, outputs: &Outputs) -> Result<ScoreArgs> {
         let gap_size = batch.gap_dtype().size();
-        let results = [
-            ("disagreement", outputs.disagreement, 8),
-            ("agreement", outputs.agreement, 8),
-            ("tokens", outputs.tokens, 4),
-            ("status", outputs.status, 1),
-        ];
-        results.iter().try_for_each(|&(name, memory, size)| expect_bytes(name, memory.len, responses * size))?;
+        let results = outputs.results();
+        results
+            .iter()
+            .try_for_each(|&(name, memory, size)| expect_bytes(name, memory.len, batch.responses() * size))?;
         outputs.gaps.map_or(Ok(()), |gaps| batch.check_gap_bytes(gaps.len))?;
         for (name, memory, size) in results.into_iter().chain(outputs.gaps.map(|gaps| ("gaps", gaps, gap_size))) {
             self.check_output(name, memory, size)?;
         }
-        let launch = launch.map_or_else(|| Ok(Launch::choose(self.gpu(), batch)), Launch::check)?;
-        if responses == 0 {
-            return Ok(());
-        }
-
-        let queue = launch.queue(self.gpu(), batch);
-        let scratch = self.alloc(queue.as_ref().map_or(0, |queue| queue.bytes))?;
-        let mut args = ScoreArgs {
+        Ok(ScoreArgs {
             student: batch.student.into(),
             teacher: batch.teacher.into(),
             index: batch.layout.index().map(Into::into).unwrap_or_default(),
             mask: batch.mask.map(Into::into).unwrap_or_default(),
             rows: batch.student.rows,
             columns: batch.student.columns,
-            responses,
+            responses: batch.responses(),
             disagreement: outputs.disagreement.address,
             agreement: outputs.agreement.address,
             tokens: outputs.tokens.address,
             status: outputs.status.address,
             gaps: outputs.gaps.map_or(0, |gaps| gaps.address),
-            queue: scratch.memory().address,
             layout: match batch.layout {
                 Layout::Rows => 0,
                 Layout::Lengths(_) => 1,
@@ -126,23 +171,26 @@ impl Stream {
                 Layout::Spans(_) => 3,
             },
             gap_size: gap_size as u32,
-            group: launch.group,
-            team: launch.team.unwrap_or(0),
-            limit: launch.limit_in_steps(),
-            queue_bytes: scratch.memory().len as u32,
-            from_queue: 0,
-        };
+            ..ScoreArgs::default()
+        })
+    }
+
+    /// Queues one of the kernels of kernels/score.cuh. `args` come from `score_args` of this batch and these outputs.
+    fn launch_scoring(
+        &self,
+        kernel: &str,
+        blocks: usize,
+        args: &ScoreArgs,
+        batch: &DeviceBatch,
+        outputs: &Outputs,
+    ) -> Result<()> {
+        let name = format!("score_{kernel}_{}", kernel_types(batch));
         let inputs = batch.arrays().chain(batch.layout.index()).map(|view| view.memory);
-        let memories: Vec<_> = inputs.chain(results.map(|(_, memory, _)| memory)).chain(outputs.gaps).collect();
-        // SAFETY: views are checked against their memory, the outputs were checked above, the scratch memory is
+        let results = outputs.results().map(|(_, memory, _)| memory);
+        let memories: Vec<_> = inputs.chain(results).chain(outputs.gaps).collect();
+        // SAFETY: views are checked against their memory, `score_args` has checked the outputs, a queue is
         // this stream's own, and the kernel checks every length, offset and span before it follows one.
-        let run = |blocks, args: &ScoreArgs| unsafe { self.launch(kernel_for(batch), blocks, BLOCK, args, &memories) };
-        let groups = responses.div_ceil(launch.group as usize);
-        let Some(queue) = queue else { return run(groups, &args) };
-        self.enqueue_zeros(scratch.memory().slice(0..Queue::LENGTH_BYTES))?;
-        run(groups, &args)?;
-        args.from_queue = 1;
-        run(queue.blocks, &args)
+        unsafe { self.launch(&name, blocks, BLOCK_THREADS, args, &memories) }
     }
 
     /// Waits for [`enqueue_scores`](Self::enqueue_scores), and copies its results to the host.
@@ -178,17 +226,4 @@ impl Stream {
 pub(super) fn statuses(codes: &[u8]) -> Result<&[Status]> {
     bytemuck::checked::try_cast_slice(codes)
         .map_err(|_| Error::Device("the GPU returned a status that is not one".into()))
-}
-
-/// The typed kernels need every array aligned to its elements.
-fn kernel_for(batch: &DeviceBatch) -> &'static str {
-    let aligned = batch.arrays().all(|view| view.memory.address.is_multiple_of(view.dtype.size() as u64));
-    match (batch.student.dtype, batch.teacher.dtype) {
-        (DType::F32, DType::F32) if aligned => "score_f32",
-        (DType::BF16, DType::BF16) if aligned => "score_bf16",
-        (DType::F16, DType::F16) if aligned => "score_f16",
-        (DType::F32, DType::BF16) if aligned => "score_f32_bf16",
-        (DType::BF16, DType::F32) if aligned => "score_bf16_f32",
-        _ => "score_any",
-    }
 }
