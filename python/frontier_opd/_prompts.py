@@ -135,7 +135,7 @@ class PromptChains:
 
     def _previous(self, ids: tuple[Any, Any, int]) -> Prompt | None:
         turn, prompt = self._latest.get(ids[:2], (None, None))
-        return prompt if turn == ids[2] - 1 else None
+        return prompt if isinstance(turn, int | float) and turn + 1 == ids[2] else None
 
     def _link(self, row: Row, ids: tuple[Any, Any, int]) -> Prompt | None:
         """Return the row's prompt as an addition to the previous turn's, or None if it has no list of token ids."""

@@ -113,7 +113,7 @@ fn paragraph(batch: &Decided, Story { state, student, trials }: &Story) -> Strin
         entry("Verdict", Some(&trial.sentence.replace(". ", ".\n")));
     }
     if trials.is_empty() {
-        entry("Verdict", Some("None: no trial started in this state."));
+        entry("Verdict", Some("None: no trial from this state has finished."));
     }
     out + "\n"
 }

@@ -95,7 +95,7 @@ fn explain_tells_the_story_of_each_chosen_state() {
    Student      (not saved)
    Gap          0.500 a token, over 1 token
                   0.500  "[7]"  (student -20.000, teacher -20.500)
-   Verdict      None: no trial started in this state.
+   Verdict      None: no trial from this state has finished.
 
 "#;
     assert_eq!(folder.run("explain run --task t").ok(), expected);

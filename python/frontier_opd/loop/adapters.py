@@ -59,7 +59,10 @@ class GymEnvironment:
     reset still starts another game, as ALFWorld's does, the environment is made anew for each episode.
 
     Some environments draw from Python's or NumPy's global generator. If one does so when it is made or first reset,
-    each episode gets a state of its own in those generators, and such environments run one at a time.
+    each episode gets a state of its own in those generators, and such environments run one at a time. With several
+    `workers`, a model that draws from the same generators meanwhile disturbs them, and their replays fail.
+
+    `make` is called for one episode at a time, and the wait for that counts towards a `step_timeout`.
 
     Args:
         make: Returns a new environment for a task. The one for the previous task is closed.

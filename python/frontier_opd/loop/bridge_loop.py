@@ -197,13 +197,12 @@ class BridgeLoop:
         """
         with self._saving_to(folder, resume) as episodes:
             if episodes is not None:
-                event_loop = background_event_loop()
                 try:
-                    self._calls(event_loop).run(partial(self._play, episodes, progress, False))
+                    self._calls(background_event_loop()).run(partial(self._play, episodes, progress))
                 finally:
                     episodes.is_over = True
                     if self._having("end_run"):
-                        self._tidying_calls(background_event_loop()).run(self._end_run)
+                        self._tidying_calls(background_event_loop(), workers=0).run(self._end_run)
         return self.result()
 
     async def run_async(
@@ -217,11 +216,13 @@ class BridgeLoop:
             if episodes is not None:
                 event_loop = asyncio.get_running_loop()
                 try:
-                    await self._calls(event_loop).run_async(partial(self._play, episodes, progress, True))
+                    await self._calls(event_loop).run_async(
+                        partial(self._play, episodes, progress, in_callers_loop=True)
+                    )
                 finally:
                     episodes.is_over = True
                     if self._having("end_run"):
-                        await self._tidying_calls(event_loop).run_async(self._end_run)
+                        await self._tidying_calls(event_loop, workers=0).run_async(self._end_run)
         return self.result()
 
     def result(self) -> LoopResult:
@@ -233,11 +234,12 @@ class BridgeLoop:
 
     def close(self) -> None:
         """Close every environment that this loop has made, if it has a `close` method. A later run makes new ones."""
-        self._tidying_calls(background_event_loop()).run(self._environments.close)
+        self._tidying_calls(background_event_loop(), self._options.worker_threads).run(self._environments.close)
 
     async def close_async(self) -> None:
         """Do what `close` does, in the caller's event loop. That is the way after `run_async`."""
-        await self._tidying_calls(asyncio.get_running_loop()).run_async(self._environments.close)
+        calls = self._tidying_calls(asyncio.get_running_loop(), self._options.worker_threads)
+        await calls.run_async(self._environments.close)
 
     def __enter__(self) -> BridgeLoop:
         return self
@@ -251,7 +253,9 @@ class BridgeLoop:
     async def __aexit__(self, *exception: object) -> None:
         await self.close_async()
 
-    async def _play(self, episodes: Episodes, progress: Progress | None, in_callers_loop: bool, calls: Calls) -> None:
+    async def _play(
+        self, episodes: Episodes, progress: Progress | None, calls: Calls, *, in_callers_loop: bool = False
+    ) -> None:
         """The method's stages. What takes time, or calls the user's rules, is done off the event loop."""
         for model in self._having("start_run"):
             # It always gets the caller's thread, whose settings, such as autocast, a model may want to note.
@@ -330,9 +334,9 @@ class BridgeLoop:
 
         return Calls(event_loop, options.worker_threads, options.step_timeout, is_fatal)
 
-    def _tidying_calls(self, event_loop: asyncio.AbstractEventLoop) -> Calls:
+    def _tidying_calls(self, event_loop: asyncio.AbstractEventLoop, workers: int) -> Calls:
         """Return calls for closing environments and ending the models' run. After Ctrl-C, those are brief."""
-        workers, timeout = self._options.worker_threads, self._options.step_timeout
+        timeout = self._options.step_timeout
         if isinstance(sys.exc_info()[1], (KeyboardInterrupt, asyncio.CancelledError)):
             workers, timeout = self._options.batch_size, _TIDY_SECONDS
         return Calls(event_loop, workers, timeout, is_fatal=lambda error: not isinstance(error, Exception))

@@ -43,7 +43,7 @@ class Session:
 
     def __init__(self, episode: Episode, calls: Calls) -> None:
         self.episode, self.calls = episode, calls
-        self.started_at = time.monotonic()
+        self.latest_call_seconds = 0.0
         self.environment: Any = None
         self.state: Id = ""
         self.is_in_step_with_journal = False
@@ -175,7 +175,9 @@ class Session:
         await self.calls.unless_stopping()
         self.is_in_step_with_journal = False
         is_async = inspect.iscoroutinefunction(method)
+        started_at = time.monotonic()
         answer, key = await self.calls.call(call, is_async=is_async, on_worker=True, episodes=1)
+        self.latest_call_seconds = time.monotonic() - started_at
         with blaming_the_call():
             self.state = as_id(key, "a state key")
         return answer
@@ -220,7 +222,7 @@ class Environments:
     def session(self, episode: Episode, calls: Calls) -> Session:
         """Return the session that an earlier run left for an episode, or a new one that has no environment yet."""
         session = self._sessions.setdefault(episode.number, Session(episode, calls))
-        session.episode, session.calls, session.started_at = episode, calls, time.monotonic()
+        session.episode, session.calls = episode, calls
         return session
 
     async def start(self, session: Session) -> Stopped | None:

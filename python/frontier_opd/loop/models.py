@@ -12,7 +12,9 @@ import dataclasses
 import inspect
 import math
 import operator
+import statistics
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -30,11 +32,6 @@ from .rows import as_list, as_logp, as_text, as_tokens
 Method = Literal["respond", "score"]
 OnFailure = Callable[[Sequence[tuple[Episode, int]], str, BaseException], None]
 """Is told each episode with the index of the turn that failed, what was called, and the exception. It may raise."""
-
-# An episode waits for company for this share of the time since its previous response was asked for...
-_PATIENCE_SHARE = 0.15
-# ...and for at least as long as threads need to hand back their quickest steps.
-_LEAST_PATIENCE_SECONDS = 0.002
 
 # Scoring goes first. The episodes that it lets go on then join the others' next batch of responses.
 _ORDER: Sequence[Sequence[tuple[Method, Role]]] = (
@@ -61,7 +58,6 @@ class _Request:
     session: Session
     method: Method
     role: Role
-    patience_seconds: float
     served: asyncio.Future[None]
 
     def indices(self) -> list[int]:
@@ -102,8 +98,9 @@ class Models:
         self._tokens_read = {id(model): _tokens_read(model) for model in models.values()}
         self._episodes_in_play = 0
         self._waiting: list[_Request] = []
-        self._asked_at: dict[int, float] = {}
-        """By episode number, when its latest response was asked for."""
+        self._recent_step_seconds: deque[float] = deque(maxlen=options.batch_size)
+        self._respond_seconds = 0.0
+        """How long the latest batch of responses took."""
         self._timer: asyncio.TimerHandle | None = None
         self._has_waited = False
         calls.on_going_away = self._send_if_ready
@@ -115,7 +112,8 @@ class Models:
 
     async def respond(self, session: Session) -> None:
         """Get an episode's next response. If the model fails, the episode is finished instead."""
-        await self._request(session, "respond", session.episode.role, self._patience(session))
+        self._recent_step_seconds.append(session.latest_call_seconds)
+        await self._request(session, "respond", session.episode.role)
 
     async def score(self, session: Session) -> None:
         """Get the log-probs that are due in an episode.
@@ -126,8 +124,7 @@ class Models:
         for role in episode.unscored:
             waits = getattr(self._models[role], "scores_trajectories", False) and episode.replayable
             if (episode.finished or not waits) and episode.to_score(role):
-                # Turns that are scored before their step come straight from one batch of responses, all at once.
-                await self._request(session, "score", role, 0.0 if episode.pending else self._patience(session))
+                await self._request(session, "score", role)
         await self._measure(episode)
 
     async def _measure(self, episode: Episode) -> None:
@@ -142,13 +139,20 @@ class Models:
                 return self._on_failure([(episode, index)], f"computing the {self._options.rank_by}", failed.error)
             self._episodes.record([Measured(episode.number, index, value)])
 
-    def _patience(self, session: Session) -> float:
-        now = time.monotonic()
-        turn_seconds = now - self._asked_at.get(session.episode.number, session.started_at)
-        return max(_LEAST_PATIENCE_SECONDS, _PATIENCE_SHARE * turn_seconds)
+    def _patience_seconds(self) -> float:
+        """Return how long a batch waits for the episodes that are away."""
+        step_seconds = statistics.median_low(self._recent_step_seconds or [0.0])
+        return max(
+            # Threads need about this long to hand back their quickest steps.
+            0.002,
+            # This slows no episode by much.
+            0.15 * (step_seconds + self._respond_seconds),
+            # Those that miss a batch must sit it out, so a slow model is worth waiting for all but the stragglers.
+            min(2 * step_seconds, self._respond_seconds / 2),
+        )
 
-    async def _request(self, session: Session, method: Method, role: Role, patience_seconds: float) -> None:
-        request = _Request(session, method, role, patience_seconds, self._calls.event_loop.create_future())
+    async def _request(self, session: Session, method: Method, role: Role) -> None:
+        request = _Request(session, method, role, self._calls.event_loop.create_future())
         self._waiting.append(request)
         self._send_if_ready()
         await request.served
@@ -160,9 +164,10 @@ class Models:
         asked = {(request.method, request.role) for request in self._waiting}
         kinds = next(kinds for kinds in _ORDER if asked.intersection(kinds))
         due = [request for request in self._waiting if (request.method, request.role) in kinds]
-        patience_seconds = min(request.patience_seconds for request in due)
-        if away and patience_seconds and not self._has_waited:
-            self._timer = self._timer or self._calls.event_loop.call_later(patience_seconds, self._stop_waiting)
+        # Turns that are scored before their step come straight from one batch of responses, so they are all here.
+        is_complete = not away or any(request.session.episode.pending for request in due)
+        if not is_complete and not self._has_waited:
+            self._timer = self._timer or self._calls.event_loop.call_later(self._patience_seconds(), self._stop_waiting)
             return
         if self._timer is not None:
             self._timer.cancel()
@@ -176,7 +181,6 @@ class Models:
 
     async def _send(self, requests: list[_Request]) -> None:
         if requests[0].method == "respond":
-            self._asked_at |= dict.fromkeys((request.session.episode.number for request in requests), time.monotonic())
             await self._before_responses()
         for role in self._models:
             if batch := [request for request in requests if request.role == role]:
@@ -216,6 +220,7 @@ class Models:
                 self._episodes.give_up(session.episode, index, "context_full", f"the {role}: {error}")
 
     async def _respond(self, role: Role, turns: _Turns) -> None:
+        started_at = time.monotonic()
         # Whatever else can fail comes first, so that no response is lost to it.
         with blaming_the_call():
             contexts = [session.context(index) for session, index in turns]
@@ -228,6 +233,7 @@ class Models:
                 if not isinstance(response, Response):
                     kind = type(response).__name__
                     raise TypeError(f"{session.episode.place(index)}: the {role} gave a {kind}, not a Response")
+        self._respond_seconds = time.monotonic() - started_at
         # A response whose own log-probs are invalid is scored like one that has none.
         invalid = _invalid([response.logp for response in responses], responses)
         events: list[Event] = []
