@@ -32,6 +32,13 @@ enum Marking {
     IgnoredLabels,
 }
 
+impl Lookalike {
+    /// Whether a field of this class could mark padding, given the least and the greatest of its values in all rows.
+    pub fn could_be_among(self, [least, greatest]: [f64; 2]) -> bool {
+        self != Self::List || least <= IGNORED_LABEL || (least >= 0.0 && greatest <= 1.0)
+    }
+}
+
 impl Reader<'_> {
     pub(super) fn refuse_unnamed_padding(&self, described: Described) -> Judged<()> {
         if described.has_mask && described.has_lengths {

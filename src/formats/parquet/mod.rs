@@ -4,6 +4,7 @@
 //! So each column has a decoder of its own, and a block visits them in turn: while one thread takes the teacher's
 //! log-probs for its block, another takes the student's for the next.
 
+mod needed;
 pub(super) mod write;
 
 use std::io::BufReader;
@@ -13,14 +14,15 @@ use arrow_array::{RecordBatch, StructArray};
 use bytes::Bytes;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
-use parquet::basic::{Compression, Type};
+use parquet::basic::Compression;
 use parquet::file::reader::{ChunkReader, Length};
 
+use self::needed::needed_columns;
 use super::block::{Block, Blocks};
 use super::panics::catching;
 use super::storage::{Storage, StorageReader, damaged};
-use super::table::{Paths, rows_in_block, unread, visit_rows};
-use crate::records::{Field, Role, Rules};
+use super::table::{rows_in_block, unread, visit_rows};
+use crate::records::Rules;
 use crate::{Place, Result};
 
 impl Length for Storage {
@@ -86,43 +88,11 @@ pub(super) fn blocks<'a>(
     })))
 }
 
-/// The columns that the rules may look at. If one that must be there is not, all of them, for the message.
-fn needed_columns(metadata: &ArrowReaderMetadata, rules: &Rules) -> Vec<usize> {
-    let columns = metadata.schema().fields();
-    let (all, paths) = (0..columns.len(), Paths::find(columns, rules));
-    let has = |field: Field| paths.fields[field as usize].is_some();
-    if rules.demands.own_fields || rules.demands.role == Role::Trials || rules.expected().any(|field| !has(field)) {
-        return all.collect();
-    }
-    let has_every_state = is_never_null(metadata, rules.fields.source(Field::State));
-    let fields = Field::ALL.iter().filter(|&&field| !rules.can_skip(field, has, has_every_state));
-    let found = fields.filter_map(|&field| paths.fields[field as usize].as_ref());
-    // Where every row has the field itself, nothing that looks like it is looked at.
-    let is_settled = |field: Field| is_never_null(metadata, rules.fields.source(field));
-    let lookalikes = paths.lookalikes.iter().filter(|(class, ..)| !is_settled(class.field())).map(|(.., path)| path);
-    let needed: Vec<_> = found.chain(lookalikes).map(|path| path.column).collect();
-    all.filter(|column| needed.contains(column)).collect()
-}
-
 fn uses_unread_compression(metadata: &ArrowReaderMetadata, needed: &[usize]) -> bool {
     let mut chunks = metadata.metadata().row_groups().iter().flat_map(|group| group.columns().iter().enumerate());
     chunks.any(|(leaf, chunk)| {
         matches!(chunk.compression(), Compression::BROTLI(_) | Compression::LZO)
             && needed.contains(&metadata.parquet_schema().get_column_root_idx(leaf))
-    })
-}
-
-/// Whether the file's statistics show that this column has no null. A float that is not in a list could still be NaN.
-fn is_never_null(metadata: &ArrowReaderMetadata, name: &str) -> bool {
-    let leaf = metadata.parquet_schema().columns().iter().position(|leaf| match leaf.max_rep_level() {
-        0 => {
-            leaf.path().string() == name && matches!(leaf.physical_type(), Type::BYTE_ARRAY | Type::INT32 | Type::INT64)
-        }
-        _ => leaf.path().parts()[0] == name,
-    });
-    let mut groups = metadata.metadata().row_groups().iter();
-    leaf.is_some_and(|leaf| {
-        groups.all(|group| group.column(leaf).statistics().and_then(|s| s.null_count_opt()) == Some(0))
     })
 }
 

@@ -159,6 +159,25 @@ impl<'a> Column<'a> {
         })
     }
 
+    /// If the entries are lists: where each one's items are, and the column of all the items.
+    #[inline]
+    pub fn lists(self) -> Option<(&'a dyn ListLikeArray, Self)> {
+        let (item, lists): (_, &dyn ListLikeArray) = match self.data_type {
+            DataType::List(item) => (item, self.array.as_list::<i32>()),
+            DataType::LargeList(item) => (item, self.array.as_list::<i64>()),
+            DataType::FixedSizeList(item, _) => (item, self.array.as_fixed_size_list()),
+            DataType::ListView(item) => (item, self.array.as_list_view::<i32>()),
+            DataType::LargeListView(item) => (item, self.array.as_list_view::<i64>()),
+            _ => return None,
+        };
+        Some((lists, Self::new(item, lists.values())))
+    }
+
+    #[inline]
+    pub fn holds_json(self) -> bool {
+        self.is_extension(JSON_TYPE)
+    }
+
     #[inline]
     fn is_extension(self, name: &str) -> bool {
         !self.field.metadata().is_empty() && self.field.extension_type_name() == Some(name)
@@ -198,43 +217,31 @@ impl<'a> Cell<'a> {
             DataType::Struct(_) => Content::Struct(column.array.as_struct()),
             DataType::Map(..) => Content::Map(column.array.as_map()),
             other if other.is_decimal() => Content::Json(decimal(column.array, index).into()),
-            _ => match text(column.array, index) {
-                Some(text) if column.is_extension(JSON_TYPE) => Content::Json(text),
-                Some(text) => Content::Text(text),
-                None => Content::List(self.list().ok_or_else(|| column.why_unreadable())?),
+            _ => match self.list() {
+                Some(list) => Content::List(list),
+                None => {
+                    let text = text(column.array, index).ok_or_else(|| column.why_unreadable())?;
+                    if column.holds_json() { Content::Json(text) } else { Content::Text(text) }
+                }
             },
         })
     }
 
     #[inline]
     pub fn value(self) -> Decoded<Value<'a>> {
-        // The rules ask this of every list of tokens, only to learn that it is there.
-        if item_field(self.column.data_type).is_some() {
-            return Ok(Value::Nested("a list".into()));
-        }
         Ok(match self.content()? {
             Content::Number(dtype, bytes) => Value::from_number(dtype, bytes),
             Content::Text(text) => Value::Text(text),
             Content::Json(text) => json::value(text.trim())?.into_owned(),
-            _ => Value::Nested("an object".into()),
+            Content::List(_) => Value::Nested("a list".into()),
+            Content::Struct(_) | Content::Map(_) => Value::Nested("an object".into()),
         })
     }
 
     #[inline]
     pub fn list(self) -> Option<List<'a>> {
-        fn parts(array: &impl ListLikeArray, index: usize) -> (&ArrayRef, Range<usize>) {
-            (array.values(), array.element_range(index))
-        }
-        let Self { column: Column { array, data_type, .. }, index } = self;
-        let (item, (items, range)) = match data_type {
-            DataType::List(item) => (item, parts(array.as_list::<i32>(), index)),
-            DataType::LargeList(item) => (item, parts(array.as_list::<i64>(), index)),
-            DataType::FixedSizeList(item, _) => (item, parts(array.as_fixed_size_list(), index)),
-            DataType::ListView(item) => (item, parts(array.as_list_view::<i32>(), index)),
-            DataType::LargeListView(item) => (item, parts(array.as_list_view::<i64>(), index)),
-            _ => return None,
-        };
-        Some(List { items: Column::new(item, items), range })
+        let (lists, items) = self.column.lists()?;
+        Some(List { items, range: lists.element_range(self.index) })
     }
 }
 

@@ -3,6 +3,7 @@
 mod cell;
 mod json;
 mod path;
+mod plain;
 mod row;
 mod text;
 mod tokens;

@@ -11,19 +11,22 @@ use arrow_schema::DataType;
 use super::cell::{Cell, Column, Content, value_of};
 use super::json::{push_cell, push_row};
 use super::path::{Path, Paths, follow};
+use super::plain::Plain;
 use super::tokens::Tokens;
 use crate::Place;
 use crate::base::place::At;
 use crate::base::text::excerpt;
 use crate::formats::block::Visit;
 use crate::formats::json;
-use crate::records::{Decoded, Extent, Field, FieldName, NotTokens, Numbers, Record, Rules, Unnamed, Value};
+use crate::records::{Decoded, Extent, FIELDS, Field, FieldName, NotTokens, Numbers, Record, Rules, Unnamed, Value};
 
 /// What the rows of one table share.
 struct Table<'a> {
     array: &'a StructArray,
     columns: Vec<Column<'a>>,
     paths: Paths,
+    /// For each field, the quick way to it if there is one.
+    plain: [Option<Plain<'a>>; FIELDS],
     rules: &'a Rules<'a>,
 }
 
@@ -53,8 +56,13 @@ pub fn visit_rows(
 impl<'a> Row<'a> {
     /// Some rows of a table, or some items of a list of structs.
     pub fn all(array: &'a StructArray, rows: Range<usize>, rules: &'a Rules) -> impl Iterator<Item = Decoded<Self>> {
-        let columns = Column::members(array).map(|(_, column)| column).collect();
-        let table = Rc::new(Table { array, columns, paths: Paths::find(array.fields(), rules), rules });
+        let columns: Vec<_> = Column::members(array).map(|(_, column)| column).collect();
+        let paths = Paths::find(array.fields(), rules);
+        let plain = paths.fields.each_ref().map(|path| {
+            let path = path.as_ref().filter(|path| path.steps.is_empty() && path.within_items.is_empty())?;
+            Plain::of(columns[path.column])
+        });
+        let table = Rc::new(Table { array, columns, paths, plain, rules });
         rows.map(move |index| match &table.paths.repeated {
             Some(name) => Err(format!("the field {name:?} appears twice").into()),
             None if array.is_null(index) => Err(NOT_AN_OBJECT.into()),
@@ -70,6 +78,12 @@ impl<'a> Row<'a> {
     #[inline]
     fn follow(&self, path: &Path) -> Option<Option<Cell<'a>>> {
         follow(self.table.columns[path.column].cell(self.index), &path.steps)
+    }
+
+    /// Kept out of line, so that the quick way to a value stays small.
+    #[inline(never)]
+    fn value_at(&self, path: &Path) -> Decoded<Option<Value<'a>>> {
+        self.follow(path).map(value_of).transpose()
     }
 
     #[inline]
@@ -100,10 +114,18 @@ const NOT_AN_OBJECT: &str = "expected an object";
 
 impl Record for Row<'_> {
     fn value(&self, field: Field) -> Decoded<Option<Value<'_>>> {
-        self.path(field).and_then(|path| self.follow(path)).map(value_of).transpose()
+        match (&self.table.plain[field as usize], self.path(field)) {
+            (Some(plain), _) => Ok(Some(plain.value(self.index))),
+            (None, Some(path)) => self.value_at(path),
+            (None, None) => Ok(None),
+        }
     }
 
     fn numbers(&self, field: Field) -> Decoded<Numbers<'_>> {
+        let plain = self.table.plain[field as usize].as_ref();
+        if let Some(numbers) = plain.and_then(|plain| plain.numbers(self.index, field == Field::Mask)) {
+            return Ok(numbers);
+        }
         let name = self.table.rules.fields.source(field);
         match self.path(field).and_then(|path| self.tokens(path)) {
             Some(tokens) if field == Field::Mask => tokens.mask(name),

@@ -1,5 +1,8 @@
 //! Lists with an entry for each token. The usual ones are lent where they lie, and the rest are read entry by entry.
 
+use std::ops::Range;
+
+use arrow_array::BooleanArray;
 use arrow_array::cast::AsArray;
 use arrow_schema::DataType;
 
@@ -49,7 +52,7 @@ impl<'a, 'p> Tokens<'a, 'p> {
     /// The entries as log-probs or ids.
     #[inline]
     pub fn numbers(&self, name: &str) -> Decoded<Numbers<'a>> {
-        match self.plain_column().and_then(|column| self.stored(column)) {
+        match self.stored() {
             Some(stored) if stored.view().dtype != DType::Bool => Ok(stored),
             _ => self.numbers_one_by_one(name),
         }
@@ -59,7 +62,7 @@ impl<'a, 'p> Tokens<'a, 'p> {
     pub fn any_numbers(&self) -> Option<Numbers<'a>> {
         match self.list.items.data_type {
             DataType::Boolean => self.mask("").ok(),
-            _ => self.plain_column().and_then(|column| self.stored(column)).or_else(|| self.numbers("").ok()),
+            _ => self.stored().or_else(|| self.numbers("").ok()),
         }
     }
 
@@ -81,7 +84,8 @@ impl<'a, 'p> Tokens<'a, 'p> {
     /// The entries as a mask.
     #[inline]
     pub fn mask(&self, name: &str) -> Decoded<Numbers<'a>> {
-        if let Some(mask) = self.plain_column().and_then(|column| self.stored(column).or_else(|| self.flags(column))) {
+        let flags = || Some(unpacked(self.plain_column()?.array.as_boolean_opt()?, &self.list.range));
+        if let Some(mask) = self.stored().or_else(flags) {
             return Ok(mask);
         }
         let entries = self.entries(name)?.map(|entry| Ok(value_of(entry?)?.as_mask_entry()));
@@ -100,31 +104,36 @@ impl<'a, 'p> Tokens<'a, 'p> {
     }
 
     #[inline]
-    fn stored(&self, column: Column<'a>) -> Option<Numbers<'a>> {
-        let ((dtype, bytes), range) = (column.numbers()?, &self.list.range);
-        Some(Numbers::Stored(View::row(&bytes[range.start * dtype.size()..range.end * dtype.size()], dtype)))
+    fn stored(&self) -> Option<Numbers<'a>> {
+        let (dtype, bytes) = self.plain_column()?.numbers()?;
+        Some(stored(dtype, bytes, &self.list.range))
     }
+}
 
-    /// Arrow keeps a flag in a bit, and the scorer needs a byte.
-    fn flags(&self, column: Column<'a>) -> Option<Numbers<'a>> {
-        /// The eight flags that each byte stands for.
-        static UNPACKED: [[u8; 8]; 256] = {
-            let (mut table, mut bit) = ([[0; 8]; 256], 0);
-            while bit < 8 * 256 {
-                table[bit / 8][bit % 8] = ((bit / 8) >> (bit % 8)) as u8 & 1;
-                bit += 1;
-            }
-            table
-        };
-        let (bits, range) = (column.array.as_boolean_opt()?.values(), &self.list.range);
-        let words = bits.inner().bit_chunks(bits.offset() + range.start, range.len());
-        let mut flags = Vec::with_capacity(range.len() + 64);
-        for word in words.iter_padded() {
-            flags.extend_from_slice(word.to_le_bytes().map(|byte| UNPACKED[usize::from(byte)]).as_flattened());
+/// Some of the numbers in `bytes`, where they lie.
+#[inline]
+pub(super) fn stored<'a>(dtype: DType, bytes: &'a [u8], range: &Range<usize>) -> Numbers<'a> {
+    Numbers::Stored(View::row(&bytes[range.start * dtype.size()..range.end * dtype.size()], dtype))
+}
+
+/// Some flags as a mask. Arrow keeps a flag in a bit, and the scorer needs a byte.
+pub(super) fn unpacked(flags: &BooleanArray, range: &Range<usize>) -> Numbers<'static> {
+    /// The eight flags that each byte stands for.
+    static FLAGS_OF_BYTE: [[u8; 8]; 256] = {
+        let (mut table, mut bit) = ([[0; 8]; 256], 0);
+        while bit < 8 * 256 {
+            table[bit / 8][bit % 8] = ((bit / 8) >> (bit % 8)) as u8 & 1;
+            bit += 1;
         }
-        flags.truncate(range.len());
-        Some(Numbers::Mask(flags.into()))
+        table
+    };
+    let words = flags.values().inner().bit_chunks(flags.values().offset() + range.start, range.len());
+    let mut mask = Vec::with_capacity(range.len() + u64::BITS as usize);
+    for word in words.iter_padded() {
+        mask.extend_from_slice(word.to_le_bytes().map(|byte| FLAGS_OF_BYTE[usize::from(byte)]).as_flattened());
     }
+    mask.truncate(range.len());
+    Numbers::Mask(mask.into())
 }
 
 /// The values of a tensor whose shape varies by row, which Arrow and Ray store as a struct of `data` and `shape`.
