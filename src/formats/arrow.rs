@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::sync::Arc;
 
 use arrow_array::{Array, RecordBatch, StructArray};
-use arrow_ipc::reader::{FileReader, StreamReader};
+use arrow_ipc::reader::{FileReader, StreamReader, read_footer_length};
 use arrow_schema::ArrowError;
 
 use super::block::{Block, Blocks};
@@ -19,8 +19,28 @@ use crate::{Place, Result};
 pub(crate) type Batches = Box<dyn Iterator<Item = Result<RecordBatch, ArrowError>> + Send>;
 
 pub(super) fn file(name: &str, storage: &Storage) -> Result<Batches> {
-    let reader = catching(|| FileReader::try_new(storage.reader(), None)).map_err(|error| damaged(name, error))?;
-    Ok(Box::new(reader))
+    let open = || check_footer(storage).and_then(|()| FileReader::try_new(storage.reader(), None));
+    Ok(Box::new(catching(open).map_err(|error| damaged(name, error))?))
+}
+
+/// Apache's reader takes as much memory as the footer claims for a batch, before it finds the file too short for that.
+fn check_footer(storage: &Storage) -> Result<(), ArrowError> {
+    /// The footer's length and the format's name, which end the file.
+    const TRAILER_BYTES: usize = 10;
+    let trailer_start = storage.len().saturating_sub(TRAILER_BYTES as u64);
+    let mut trailer = [0; TRAILER_BYTES];
+    trailer.copy_from_slice(&storage.read(trailer_start, TRAILER_BYTES)?);
+    let footer_bytes = read_footer_length(trailer)?;
+    let footer = storage.read(trailer_start.saturating_sub(footer_bytes as u64), footer_bytes)?;
+    let footer = arrow_ipc::root_as_footer(&footer).map_err(|_| ArrowError::IpcError("bad footer".into()))?;
+
+    let batches = footer.dictionaries().into_iter().chain(footer.recordBatches()).flatten();
+    let sizes = batches.flat_map(|batch| [batch.metaDataLength().into(), batch.bodyLength()]);
+    let claimed_bytes = sizes.fold(0u64, |sum, bytes: i64| sum.saturating_add(bytes as u64));
+    if claimed_bytes > storage.len() {
+        return Err(ArrowError::IpcError("its batches claim more bytes than it has".into()));
+    }
+    Ok(())
 }
 
 pub(super) fn stream(name: &str, stream: Stream, watch: &Watch) -> Result<Batches> {

@@ -123,3 +123,22 @@ fn an_arrow_stream_never_loses_rows_in_silence() {
     let second_member_cut = [gzip(&whole[..boundary]), gzip(&whole[boundary..])[..5].to_vec()].concat();
     score(&second_member_cut).fails(&["cut short"]);
 }
+
+#[test]
+fn an_arrow_file_cannot_claim_more_bytes_than_it_has() {
+    let folder = Folder::new();
+    write_parquet(&folder, "r.parquet", &lines(&[json!({"student_logp": [-1], "teacher_logp": [-2]})]));
+    let batch = batches(&folder, "r.parquet", 1).next().unwrap().unwrap();
+    let mut writer = arrow_ipc::writer::FileWriter::try_new(Vec::new(), &batch.schema()).unwrap();
+    writer.write(&batch).unwrap();
+    let mut file = writer.into_inner().unwrap();
+    assert_eq!(pipe("score -", &file).rows().len(), 1);
+
+    let footer_bytes = arrow_ipc::reader::read_footer_length(*file.last_chunk().unwrap()).unwrap();
+    let footer = arrow_ipc::root_as_footer(&file[file.len() - 10 - footer_bytes..]).unwrap();
+    let mut entry = *footer.recordBatches().unwrap().get(0);
+    let position = file.windows(entry.0.len()).rposition(|bytes| bytes == entry.0).unwrap();
+    entry.set_bodyLength(1 << 31);
+    file[position..][..entry.0.len()].copy_from_slice(&entry.0);
+    pipe("score -", &file).fails(&["claim more bytes than it has"]);
+}
