@@ -191,3 +191,13 @@ def test_a_panic_in_apaches_reader_is_an_error_and_is_not_printed(tmp_path, capf
             errors.append(str(error))
     assert any("its parts contradict each other" in error for error in errors)
     assert capfd.readouterr().err == ""
+
+
+def test_a_dictionary_cannot_claim_more_values_than_it_holds(tmp_path):
+    path = tmp_path / "r.parquet"
+    pq.write_table(pa.table({"student_logp": [[-1.0]], "teacher_logp": [[-2.0]]}), path, compression="none")
+    # In Thrift: the dictionary's header, its first field, and then the count of 1, which becomes 2**24.
+    header, one, many = b"\x4c\x15", b"\x02", b"\x80\x80\x80\x10"
+    path.write_bytes(path.read_bytes().replace(header + one, header + many, 1))
+    with pytest.raises(ValueError, match="damaged.*claims more values than it holds"):
+        fo.read_rollouts(path, needs="scores")

@@ -5,6 +5,7 @@
 //! log-probs for its block, another takes the student's for the next.
 
 mod needed;
+mod pages;
 pub(super) mod write;
 
 use std::io::BufReader;
@@ -12,12 +13,13 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use arrow_array::{RecordBatch, StructArray};
 use bytes::Bytes;
-use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader};
+use parquet::arrow::{ProjectionMask, parquet_to_arrow_field_levels};
 use parquet::basic::Compression;
 use parquet::file::reader::{ChunkReader, Length};
 
 use self::needed::needed_columns;
+use self::pages::CheckedRowGroup;
 use super::block::{Block, Blocks};
 use super::panics::catching;
 use super::storage::{Storage, StorageReader, damaged};
@@ -129,13 +131,12 @@ impl RowGroup {
         let is_needed = |&leaf: &usize| file.needed.contains(&schema.get_column_root_idx(leaf));
         let values = (0..schema.num_columns()).filter(is_needed).map(|leaf| group.column(leaf).num_values()).max();
         let block_rows = rows_in_block(block_tokens, usize::try_from(values.unwrap_or(0))?, rows);
+        let pages = CheckedRowGroup { storage: &file.storage, metadata: file.metadata.metadata(), group };
         let decoder = |&root: &usize| {
+            let (only_this, types) = (ProjectionMask::roots(schema, [root]), file.metadata.schema().fields());
+            let levels = parquet_to_arrow_field_levels(schema, only_this, Some(types))?;
             let reader =
-                ParquetRecordBatchReaderBuilder::new_with_metadata(file.storage.clone(), file.metadata.clone())
-                    .with_row_groups(vec![index])
-                    .with_projection(ProjectionMask::roots(schema, [root]))
-                    .with_batch_size(block_rows)
-                    .build()?;
+                ParquetRecordBatchReader::try_new_with_row_groups(&levels, &pages, block_rows.min(rows), None)?;
             Ok(Decoder { next: Mutex::new((0, reader)), moved: Condvar::new() })
         };
         let decoders = file.needed.iter().map(decoder).collect::<parquet::errors::Result<_>>()?;
