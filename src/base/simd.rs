@@ -1,10 +1,11 @@
 //! The CPU path's instruction sets, and the loads that its kernels share.
 
 use std::fmt;
+use std::str::FromStr;
 
 use fearless_simd::{Level, f32x16, prelude::*, u8x32, u8x64, u16x16, u32x16};
 
-use crate::DType;
+use crate::{DType, Error, Result};
 
 /// An instruction set that this machine has. Holding one proves that.
 ///
@@ -13,6 +14,8 @@ use crate::DType;
 ///
 /// let names: Vec<_> = SimdLevel::available().iter().map(SimdLevel::to_string).collect();
 /// assert_eq!(names[0], SimdLevel::best().to_string());
+/// assert_eq!(names[0].parse::<SimdLevel>()?.to_string(), names[0]);
+/// # Ok::<(), frontier_opd::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct SimdLevel(pub(crate) Level);
@@ -34,6 +37,16 @@ impl SimdLevel {
         levels.into_iter().flatten().map(Self).collect()
     }
 
+    /// The one that the environment variable `FRONTIER_OPD_SIMD` names or, without it, the widest.
+    pub(crate) fn by_default() -> Result<Self> {
+        match std::env::var("FRONTIER_OPD_SIMD") {
+            Ok(name) if !name.is_empty() => {
+                name.parse().map_err(|error| Error::Argument(format!("FRONTIER_OPD_SIMD: {error}")))
+            }
+            _ => Ok(Self::best()),
+        }
+    }
+
     /// Its place among [`NAMES`].
     pub(crate) fn rank(self) -> usize {
         match self.0 {
@@ -51,6 +64,18 @@ impl SimdLevel {
 }
 
 const NAMES: [&str; 5] = ["portable", "neon", "sse2", "avx2", "avx512"];
+
+impl FromStr for SimdLevel {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let levels = Self::available();
+        levels.iter().copied().find(|level| NAMES[level.rank()] == name).ok_or_else(|| {
+            let names: Vec<_> = levels.iter().map(Self::to_string).collect();
+            Error::Argument(format!("this machine has no instruction set {name:?}: it has {}", names.join(", ")))
+        })
+    }
+}
 
 impl fmt::Display for SimdLevel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -88,9 +113,20 @@ pub(crate) fn prefetch(memory: &[u8], offset: usize, len: usize) {
     prefetch_to::<2>(memory, offset, len);
 }
 
-/// The same in the cache of this `LEVEL`, 1 or 2.
+/// The same in the first-level cache.
 #[inline(always)]
-pub(crate) fn prefetch_to<const LEVEL: u8>(memory: &[u8], offset: usize, len: usize) {
+pub(crate) fn prefetch_to_l1(memory: &[u8], offset: usize, len: usize) {
+    prefetch_to::<1>(memory, offset, len);
+}
+
+/// Asks for one element, which need not lie inside the slice, in the first-level cache.
+#[inline(always)]
+pub(crate) fn prefetch_element<T: bytemuck::Pod>(elements: &[T], index: usize) {
+    prefetch_to::<1>(bytemuck::cast_slice(elements), index * size_of::<T>(), 1);
+}
+
+#[inline(always)]
+fn prefetch_to<const LEVEL: u8>(memory: &[u8], offset: usize, len: usize) {
     for line in 0..len.div_ceil(LINE) {
         let _address = memory.as_ptr().wrapping_add(offset + line * LINE);
         // SAFETY: every x86-64 CPU has SSE, and a prefetch of any address is harmless.
@@ -103,6 +139,18 @@ pub(crate) fn prefetch_to<const LEVEL: u8>(memory: &[u8], offset: usize, len: us
             }
         }
     }
+}
+
+/// The vector of the machine's own width that starts `bytes`.
+#[inline(always)]
+pub(crate) fn load_native<S: Simd, V: SimdBase<S>>(simd: S, bytes: &[u8]) -> V {
+    V::from_bytes(V::ByteVector::from_slice(simd, &bytes[..V::ByteVector::LEN]))
+}
+
+/// The vector of the machine's own width that starts at lane `first` of a 512-bit one. It costs no instruction.
+#[inline(always)]
+pub(crate) fn native_part<S: Simd, V: SimdBase<S>>(wide: impl SimdBase<S, Element = V::Element>, first: usize) -> V {
+    V::from_slice(wide.token(), &wide.as_slice()[first..][..V::LEN])
 }
 
 /// The first sixteen f16, bf16 or f32 values of `bytes`.

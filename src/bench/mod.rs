@@ -52,6 +52,8 @@ pub fn measure(case: &Case, options: &Options) -> Result<Measurement> {
     if case.has("host") && !matches!(options.device, Device::Cuda(_)) {
         return Err(Error::Argument(format!("{case}: \"host\" times the copy to a GPU, so it needs a cuda device")));
     }
+    // The read must have the same instruction set as the case.
+    let options = &Options { simd: Some(options.simd_level()?), ..*options };
     let data = case.data();
     let ([seconds, baseline_seconds], host_seconds) = match options.device {
         Device::Cuda(ordinal) => gpu::measure(case, &data, ordinal, options)?,

@@ -10,7 +10,7 @@ use super::rows::{Cell, Rows};
 use crate::base::text::{counted, push_json};
 use crate::bench::{self, Case, Measurement, Sweep};
 use crate::io::Destination;
-use crate::{Device, Error, Options, Result};
+use crate::{Device, Error, Options, Result, SimdLevel};
 
 #[derive(clap::Args)]
 pub struct Bench {
@@ -23,6 +23,9 @@ pub struct Bench {
     /// The most CPU threads to use. By default one a core
     #[arg(long, value_name = "N")]
     threads: Option<std::num::NonZeroUsize>,
+    /// The CPU's instruction set: avx512, avx2, sse2 or neon. By default the widest that this machine has
+    #[arg(long, value_name = "LEVEL")]
+    simd: Option<SimdLevel>,
     /// On a GPU, try each launch shape and print the best
     #[arg(long)]
     sweep: bool,
@@ -46,6 +49,7 @@ A case is a shape and then any of these words:
 
 Examples:
   frontier-opd bench
+  frontier-opd bench --simd avx2 '65536x512 ragged'
   frontier-opd bench --device cuda '4096x8192 bf16 i64 holed' '8192x151936 logits bf16'";
 
 pub fn run(args: &Bench) -> Result<Done> {
@@ -53,7 +57,12 @@ pub fn run(args: &Bench) -> Result<Done> {
     if args.sweep && gpu.is_none() {
         return Err(Error::Argument("--sweep tries a GPU's launch shapes: add --device cuda".into()));
     }
-    let ((destination, format), device) = (args.output.open([])?, args.device.describe()?);
+    let device = match (args.simd, args.device) {
+        (None, device) => device.describe()?,
+        (Some(simd), Device::Auto | Device::Cpu) => format!("cpu ({simd})"),
+        (Some(_), device) => return Err(Error::Argument(format!("--simd is for --device cpu, not {device}"))),
+    };
+    let (destination, format) = args.output.open([])?;
     let standard = || if args.sweep { bench::sweep_cases() } else { bench::standard_cases(gpu.is_some()) };
     let cases = if args.cases.is_empty() { standard() } else { args.cases.clone() };
     let style = ProgressStyle::with_template("{bar:30} {pos} of {len} cases").expect("the template is valid");
@@ -63,7 +72,7 @@ pub fn run(args: &Bench) -> Result<Done> {
         let sweeps = shown.map(|case| bench::sweep(case, ordinal));
         if format == Format::Table { sweep_table(destination, sweeps) } else { json_lines(destination, sweeps) }?;
     } else {
-        let options = Options { threads: args.threads.map(Into::into), ..Options::on(args.device) };
+        let options = Options { threads: args.threads.map(Into::into), simd: args.simd, ..Options::on(args.device) };
         let measured = shown.map(|case| bench::measure(case, &options));
         if format == Format::Table { table(destination, measured) } else { json_lines(destination, measured) }?;
     }

@@ -4,7 +4,7 @@ use fearless_simd::Level;
 
 use super::probe::{self, Op};
 use crate::cuda::Gpu;
-use crate::{Device, Options, Result, SimdLevel};
+use crate::{Device, Options, Result};
 
 /// One of the three implementations that every op has.
 pub(crate) enum Backend {
@@ -19,7 +19,7 @@ impl Options {
         match self.device {
             Device::Reference => Ok(Backend::Reference),
             Device::Auto | Device::Cpu => {
-                let simd = self.simd.unwrap_or_else(SimdLevel::best);
+                let simd = self.simd_level()?;
                 probe::trust_cpu(op, simd)?;
                 Ok(Backend::Cpu(simd.0))
             }

@@ -55,7 +55,7 @@ impl Device {
     /// What would do the work, such as `cpu (avx2)` or the driver's name for a GPU. Fails if that GPU is absent.
     pub fn describe(self) -> Result<String, Error> {
         Ok(match self {
-            Self::Auto | Self::Cpu => format!("cpu ({})", SimdLevel::best()),
+            Self::Auto | Self::Cpu => format!("cpu ({})", SimdLevel::by_default()?),
             Self::Reference => self.to_string(),
             Self::Cuda(ordinal) => crate::cuda::Gpu::open(ordinal)?.name().to_owned(),
         })
@@ -82,7 +82,7 @@ pub struct Options {
     pub on_invalid: OnInvalid,
     /// The most CPU threads to use. By default one a core, or `RAYON_NUM_THREADS`.
     pub threads: Option<usize>,
-    /// The CPU path's instruction set. By default the best that this machine has.
+    /// The CPU path's instruction set. By default the widest that this machine has, or `FRONTIER_OPD_SIMD`.
     pub simd: Option<SimdLevel>,
 }
 
@@ -90,6 +90,10 @@ impl Options {
     /// The defaults, on `device`.
     pub fn on(device: Device) -> Self {
         Self { device, ..Self::default() }
+    }
+
+    pub(crate) fn simd_level(&self) -> Result<SimdLevel, Error> {
+        self.simd.map_or_else(SimdLevel::by_default, Ok)
     }
 
     /// The same options, with invalid responses skipped.

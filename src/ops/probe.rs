@@ -123,6 +123,8 @@ pub(crate) fn check_scores(
     const ROWS: usize = 20;
     const COLUMNS: usize = 64;
     const OFFSETS: [i64; 10] = [0, 1, 1, 4, 37, 64, 70, 100, 130, (ROWS * COLUMNS) as i64];
+    // The CPU adds rows with lengths in another pass than it does the two other layouts.
+    const LENGTHS: [i64; ROWS] = [64, 64, 20, 0, 50, 64];
     let mut rng = fastrand::Rng::with_seed(1);
     let mut draw = || (0..ROWS * COLUMNS).map(|_| -12.0 * rng.f64().powi(8)).collect::<Vec<_>>();
     let (mut student, mut teacher) = (draw(), draw());
@@ -137,11 +139,12 @@ pub(crate) fn check_scores(
     for sides in [[F32, F32], [BF16, BF16], [F16, F16], [F32, BF16], [BF16, F32], [F64, F32]] {
         let (student, teacher) = (encode(&student, sides[0]), encode(&teacher, sides[1]));
         let matrix = |bytes, dtype| View::strided(bytes, dtype, ROWS, COLUMNS, COLUMNS);
-        let padded = Batch::padded(matrix(&student[..], sides[0])?, matrix(&teacher[..], sides[1])?)?
-            .with_mask(View::matrix(&mask, ROWS, COLUMNS)?)?;
+        let rows = Batch::padded(matrix(&student[..], sides[0])?, matrix(&teacher[..], sides[1])?)?;
+        let (padded, cut) =
+            (rows.with_mask(View::matrix(&mask, ROWS, COLUMNS)?)?, rows.with_lengths(View::vector(&LENGTHS))?);
         let (student, teacher) = (View::row(&student[..], sides[0]), View::row(&teacher[..], sides[1]));
         let packed = Batch::packed(student, teacher, View::vector(&OFFSETS))?;
-        for (batch, with_gaps) in [(padded, false), (packed, false), (padded, true)] {
+        for (batch, with_gaps) in [(padded, false), (packed, false), (cut, false), (padded, true)] {
             let gap_bytes = if with_gaps { ROWS * COLUMNS * batch.gap_dtype().size() } else { 0 };
             let (mut expected, mut expected_gaps) = (Scores::new(batch.responses()), vec![0; gap_bytes]);
             let (mut found, mut found_gaps) = (expected.clone(), expected_gaps.clone());

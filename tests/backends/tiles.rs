@@ -1,10 +1,11 @@
-//! Edges of the CPU path, which adds tiles of 8 to 32 steps of 64 tokens across the ends of responses.
-//! At most 256 responses end in a tile, and the mask is read in stretches of 64 steps.
+//! Edges of the CPU path. Short responses that lie end to end go through its flat pass, in tiles of 512 tokens.
+//! All others go through its pass over rows, in tiles of 24 steps of 64 tokens.
 
+use bytemuck::cast_slice;
 use fastrand::Rng;
 use frontier_opd::DType::{self, *};
 use frontier_opd::bench::synthetic::Pattern;
-use frontier_opd::{Batch, Options, View, response_scores};
+use frontier_opd::{Batch, Options, Status, View, response_scores};
 
 use crate::arrange::{Arrangement, Layout, Response, masked, response};
 use crate::backend::{Backend, assert_parity};
@@ -30,21 +31,24 @@ fn check(responses: &[Response], mask: Option<DType>) {
 
 #[test]
 fn responses_end_on_and_beside_the_edges_of_tiles() {
-    let responses =
-        full(&mut Rng::with_seed(1), [1024, 0, 0, 1023, 1, 1025, 63, 64, 896, 2048, 512, 511, 513, 2048, 0, 33, 2, 0]);
-    check(&responses, None);
-    check(&responses, Some(Bool));
+    let mut rng = Rng::with_seed(1);
+    let lengths = [1536, 0, 0, 1535, 1, 1537, 63, 64, 896, 2048, 512, 511, 513, 1536, 0, 33, 2, 0];
+    // Many empty responses bring the mean length down to that of the flat pass.
+    for empty in [0, 100] {
+        let responses = full(&mut rng, [&lengths[..], &vec![0; empty]].concat());
+        check(&responses, None);
+        check(&responses, Some(Bool));
+    }
 }
 
 #[test]
-fn more_responses_end_in_a_tile_than_it_has_room_for() {
+fn hundreds_of_responses_end_in_one_tile() {
     let mut rng = Rng::with_seed(2);
     let lengths = [vec![0; 600], vec![1; 513], vec![40], vec![0; 256], (0..700).map(|_| rng.usize(..4)).collect()];
     let responses = full(&mut rng, lengths.concat());
     check(&responses, None);
     check(&responses, Some(I64));
-    // The last group of four responses has every size.
-    (1..=5).for_each(|count| check(&responses[600..][..256 + count], None));
+    check(&responses[..600], None);
 }
 
 #[test]
@@ -56,7 +60,11 @@ fn responses_end_inside_long_padding() {
         tokens
     };
     let shapes = [(0, 5, 4091), (4096, 0, 0), (45, 0, 0), (0, 1, 70), (4200, 33, 9), (63, 1, 64), (0, 0, 50)];
-    check(&shapes.map(|(before, active, after)| padded(before, active, after)), Some(Bool));
+    let mut responses = shapes.map(|(before, active, after)| padded(before, active, after)).to_vec();
+    check(&responses, Some(Bool));
+    // The same in the flat pass.
+    responses.resize(200, Response::new());
+    check(&responses, Some(Bool));
 }
 
 #[test]
@@ -72,11 +80,11 @@ fn a_bad_value_spoils_only_its_own_response() {
 }
 
 #[test]
-fn rows_of_every_small_width_are_read_as_one() {
+fn rows_of_every_small_width() {
     let mut rng = Rng::with_seed(5);
     let values: Vec<f32> = (0..2 * 3000).map(|_| -5.0 * rng.f32()).collect();
     let mask: Vec<bool> = (0..3000).map(|_| rng.u8(..3) == 0).collect();
-    for columns in [1, 2, 3, 7, 32, 63, 64, 65, 100, 192] {
+    for columns in [1, 2, 3, 7, 16, 31, 32, 33, 63, 64, 65, 100, 192] {
         let (rows, len) = (3000 / columns, 3000 / columns * columns);
         let [student, teacher] = [0, 3000].map(|at| View::matrix(&values[at..at + len], rows, columns).unwrap());
         let batch = Batch::padded(student, teacher).unwrap();
@@ -93,6 +101,53 @@ fn rows_of_every_small_width_are_read_as_one() {
                 true,
                 (columns, "lengths"),
             );
+        }
+    }
+}
+
+#[test]
+fn what_lies_past_a_response_is_not_its_fault() {
+    let mut rng = Rng::with_seed(6);
+    for (rows, columns, stride) in [(40, 5, 9), (40, 32, 40), (9, 100, 128)] {
+        // Between the rows lie bad values under a bad mask.
+        let (mut values, mut mask) = (vec![f32::NAN; rows * stride], vec![7u8; rows * stride]);
+        for cell in (0..rows * stride).filter(|cell| cell % stride < columns) {
+            (values[cell], mask[cell]) = (-5.0 * rng.f32(), rng.u8(..=1));
+        }
+        let wide_mask: Vec<i64> = mask.iter().map(|&value| value.into()).collect();
+        let zeros = vec![0f32; rows * stride];
+        let view = |bytes, dtype| View::strided(bytes, dtype, rows, columns, stride).unwrap();
+        let batch = Batch::padded(view(cast_slice(&values), F32), view(cast_slice(&zeros), F32)).unwrap();
+        for mask in [view(&mask[..], U8), view(cast_slice(&wide_mask), I64)] {
+            assert_parity(&Backend::cpus(), &batch.with_mask(mask).unwrap(), true, (columns, mask));
+        }
+    }
+}
+
+/// The pass over rows has arithmetic of its own for bf16, and takes these rows because they have lengths.
+#[test]
+fn every_bf16_value_in_the_pass_over_rows() {
+    let (all, zeros): (Vec<u16>, _) = ((0..=u16::MAX).collect(), vec![0u16; 1 << 16]);
+    let view = |bits| View::strided(cast_slice::<u16, u8>(bits), BF16, 1 << 13, 8, 8).unwrap();
+    let lengths = vec![8u8; 1 << 13];
+    for (student, teacher) in [(&all, &zeros), (&zeros, &all)] {
+        let batch = Batch::padded(view(student), view(teacher)).unwrap().with_lengths(View::vector(&lengths)).unwrap();
+        assert_parity(&Backend::cpus(), &batch, false, "bf16");
+    }
+}
+
+/// The sums have 64 bits, and a response that might overflow them is left to the reference.
+#[test]
+fn the_largest_sums_on_either_side_of_that_limit_are_exact() {
+    for (tokens, limit) in [(1 << 17, 8192f32), (1 << 18, 8192.0), (1 << 18, 4096.0), (1 << 19, 4096.0)] {
+        let lowest = limit.next_down();
+        let (student, teacher) = (vec![1.0 / 1024.0; tokens], vec![-lowest; tokens]);
+        let batch = Batch::padded(View::vector::<f32>(&student), View::vector(&teacher)).unwrap();
+        let gap = f64::from(lowest) + 1.0 / 1024.0;
+        for backend in Backend::cpus() {
+            let scores = backend.scores(&batch);
+            let found = (scores.disagreement[0], scores.agreement[0], scores.status[0]);
+            assert_eq!(found, (gap, -gap, Status::Ok), "{tokens} tokens on {backend:?}");
         }
     }
 }

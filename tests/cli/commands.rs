@@ -119,6 +119,22 @@ fn bench_counts_what_it_times() {
 }
 
 #[test]
+fn the_instruction_set_can_be_chosen() {
+    let folder = Folder::new();
+    let bench = |words: &str, variable: &str| {
+        Ran::from(folder.command(&format!("bench 8x32 {words}")).env("FRONTIER_OPD_SIMD", variable).output().unwrap())
+    };
+    let narrowest = frontier_opd::SimdLevel::available().pop().unwrap().to_string();
+    // The option comes before the variable.
+    for ran in [bench(&format!("--simd {narrowest}"), "mmx"), bench("", &narrowest)] {
+        assert!(ran.err.contains(&format!("timed on cpu ({narrowest})")), "{}", ran.err);
+    }
+    bench("--simd mmx", "").ends(2, &["no instruction set \"mmx\"", &narrowest]);
+    bench("", "mmx").ends(2, &["FRONTIER_OPD_SIMD", "no instruction set \"mmx\""]);
+    bench(&format!("--simd {narrowest} --device reference"), "").ends(2, &["--simd is for --device cpu"]);
+}
+
+#[test]
 fn bad_usage_is_status_2() {
     for (words, message) in [
         ("", "Usage"),

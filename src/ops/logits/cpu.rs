@@ -8,7 +8,7 @@ use fearless_simd::{Level, f32x16, prelude::*};
 
 use super::row::{Exponential, Row, total};
 use super::{planes, reference};
-use crate::base::simd::dispatch;
+use crate::base::simd::{dispatch, native_part};
 use crate::{DType, HostLogits};
 
 pub(crate) fn logprobs(logits: &HostLogits, level: Level, threads: Option<usize>, output: &mut [f32]) {
@@ -44,16 +44,23 @@ fn sum_row<S: Simd>(simd: S, dtype: DType, bytes: &[u8], scale: f32) -> (f32, f6
             sum *= exponential.rescaling(highest, top);
             highest = top;
         }
-        let mut sums = [f32x16::splat(simd, 0.0); 2];
-        for step in tile.steps() {
-            step.prefetch_ahead();
-            let logits = step.load_shuffled(simd);
-            for half in 0..2 {
-                let (fraction, whole) = exponential.factors(logits[half] - highest);
-                sums[half] = fraction.mul_add(whole, sums[half]);
+        // The sums are as wide on every machine. One with narrower vectors goes over the tile once for each part of
+        // them, since AVX2 has too few registers for all the sums and the exponential's constants.
+        let mut lanes = f32x16::splat(simd, 0.0);
+        for first_lane in (0..16).step_by(S::f32s::LEN) {
+            let mut sums = [S::f32s::splat(simd, 0.0); 2];
+            for step in tile.steps() {
+                step.prefetch_ahead();
+                let logits = step.load_shuffled(simd);
+                for half in 0..2 {
+                    let part: S::f32s = native_part(logits[half], first_lane);
+                    let (fraction, whole) = exponential.factors(part - highest);
+                    sums[half] = fraction.mul_add(whole, sums[half]);
+                }
             }
+            (sums[0] + sums[1]).store_slice(&mut lanes.as_mut_slice()[first_lane..][..S::f32s::LEN]);
         }
-        sum += total(sums[0] + sums[1]);
+        sum += total(lanes);
     }
     (highest, sum)
 }

@@ -3,7 +3,8 @@
 //! A row is cut into tiles that fit the cache, and a tile into steps. Both follow the element's
 //! index, so alignment cannot change the order of any additions.
 
-use fearless_simd::{f32x16, prelude::*, u8x64, u32x16};
+use fearless_simd::{f32x16, i16x32, prelude::*, u8x64, u32x16};
+use half::{bf16, f16};
 
 use crate::DType;
 use crate::base::simd::{load_floats, prefetch};
@@ -29,8 +30,8 @@ impl<'a> Row<'a> {
     pub fn new(dtype: DType, bytes: &'a [u8]) -> Self {
         let (whole_steps, rest) = bytes.split_at(bytes.len() - bytes.len() % (STEP * dtype.size()));
         let minus_infinity = match dtype {
-            DType::BF16 => &half::bf16::NEG_INFINITY.to_ne_bytes()[..],
-            DType::F16 => &half::f16::NEG_INFINITY.to_ne_bytes(),
+            DType::BF16 => &bf16::NEG_INFINITY.to_ne_bytes()[..],
+            DType::F16 => &f16::NEG_INFINITY.to_ne_bytes(),
             _ => &f32::NEG_INFINITY.to_ne_bytes(),
         };
         let mut last_step: [u8; STEP * 4] = std::array::from_fn(|byte| minus_infinity[byte % dtype.size()]);
@@ -86,12 +87,29 @@ impl<'a> Tile<'a> {
     /// The highest of its logits and `floor`. If one is NaN, the result is unspecified.
     #[inline(always)]
     pub fn highest<S: Simd>(self, simd: S, floor: f32) -> f32 {
+        if self.dtype != DType::F32 {
+            return self.highest_half(simd).max(floor);
+        }
         let mut tops = [f32x16::splat(simd, floor); 2];
         for step in self.steps() {
             let logits = step.load_shuffled(simd);
             tops = [logits[0].max(tops[0]), logits[1].max(tops[1])];
         }
         tops[0].max(tops[1]).reduce_max()
+    }
+
+    /// The highest of its f16 or bf16 logits, found among their bits, which need no conversion.
+    #[inline(always)]
+    fn highest_half<S: Simd>(self, simd: S) -> f32 {
+        let (mut top, mut bottom) = (i16x32::splat(simd, i16::MIN), i16x32::splat(simd, i16::MAX));
+        for step in self.steps() {
+            let bits: i16x32<S> = u8x64::from_slice(simd, step.bytes).bitcast();
+            (top, bottom) = (top.max(bits), bottom.min(bits));
+        }
+        // As integers, positive floats keep their order and negative ones reverse it.
+        let top = top.reduce_max();
+        let bits = if top >= 0 { top } else { bottom.reduce_min() } as u16;
+        if self.dtype == DType::BF16 { bf16::from_bits(bits).to_f32() } else { f16::from_bits(bits).to_f32() }
     }
 }
 
@@ -164,11 +182,11 @@ impl Exponential {
     /// The product is within 3e-6 of exact, relatively, and is exactly 1 at 0. It never falls below 2^-100,
     /// even for -inf. NaN stays NaN.
     #[inline(always)]
-    pub fn factors<S: Simd>(self, difference: f32x16<S>) -> (f32x16<S>, f32x16<S>) {
+    pub fn factors<S: Simd, V: SimdFloat<S, Element = f32>>(self, difference: V) -> (V, V) {
         // 2^f on [-0.5, 0.5], fitted for the least relative error with the constant term held at 1.
         const POLYNOMIAL: [f32; 5] = [0.009582863, 0.055906456, 0.24024099, 0.6931242, 1.0];
-        let simd = difference.simd;
-        let floor = f32x16::splat(simd, self.floor);
+        let simd = difference.token();
+        let floor = V::splat(simd, self.floor);
         // With its operands in this order, `max` keeps a NaN on x86 and NEON. Elsewhere it may not.
         let difference = if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
             floor.max(difference)
@@ -177,11 +195,11 @@ impl Exponential {
         };
         let rounded = difference.mul_add(self.scale, self.round);
         let fraction = difference.mul_sub(self.scale, rounded - self.round);
-        let mut power = f32x16::splat(simd, POLYNOMIAL[0]);
+        let mut power = V::splat(simd, POLYNOMIAL[0]);
         for coefficient in &POLYNOMIAL[1..] {
             power = power.mul_add(fraction, *coefficient);
         }
-        (power, (rounded.bitcast::<u32x16<S>>() << 23).bitcast())
+        (power, V::from_bits(rounded.to_bits() << 23))
     }
 }
 

@@ -93,6 +93,25 @@ impl Slots<'_> {
         (self.disagreement[index], self.agreement[index], self.tokens[index], self.status[index]) = score;
     }
 
+    /// The same slots. The compiler sees that their four lengths are equal, so `set` checks its index only once.
+    #[inline(always)]
+    pub fn reborrow(&mut self) -> Slots<'_> {
+        let len = self.status.len();
+        Slots {
+            disagreement: &mut self.disagreement[..len],
+            agreement: &mut self.agreement[..len],
+            tokens: &mut self.tokens[..len],
+            status: self.status,
+        }
+    }
+
+    /// The slot of one response.
+    pub fn one(&mut self, index: usize) -> Slots<'_> {
+        let mut rest = self.reborrow();
+        rest.take(index);
+        rest.take(1)
+    }
+
     /// Splits off the first `count` responses.
     pub fn take(&mut self, count: usize) -> Self {
         Self {

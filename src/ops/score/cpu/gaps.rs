@@ -1,92 +1,94 @@
-//! Per-token gaps, written while a tile's values are still in the cache.
+//! Per-token gaps, written while a step's values are still in the cache.
 
-use fearless_simd::{Level, prelude::*};
+use fearless_simd::prelude::*;
 
-use super::lanes::{Inputs, QUARTER, STEP, doubles, floats};
-use super::plan::Tile;
+use super::load::{LOAD_TOKENS, STEP_TOKENS, WINDOW_BYTES, Window, doubles, floats, has_f64};
+use super::read::{Inputs, Tile};
+use crate::DType;
 use crate::base::batch::Span;
-use crate::base::simd::{dispatch, prefetch};
-use crate::{DType, HostBatch};
+use crate::base::simd::{dispatch, prefetch_to_l1};
 
-/// Bytes between the prefetch of gaps and their writing.
-const GAP_LEAD: usize = 4096;
+/// How far ahead of their writing the gaps are prefetched.
+const AHEAD_BYTES: usize = 4096;
 
 /// Fills one job's gaps, from first to last.
 pub(super) struct GapWriter<'a> {
+    inputs: &'a Inputs<'a>,
     gaps: &'a mut [u8],
-    /// Bytes in a gap.
-    size: usize,
-    columns: usize,
-    /// Index of the first gap in the batch's shape, row after row.
+    /// The index of the job's first gap in the batch's shape, counted row after row.
     first_cell: usize,
-    /// Bytes that are written.
-    written: usize,
+    written_bytes: usize,
 }
 
 impl<'a> GapWriter<'a> {
-    pub fn new(batch: &HostBatch, first_response: usize, gaps: &'a mut [u8]) -> Self {
-        let (first, columns) = (batch.span(first_response), batch.student.columns);
-        Self {
-            gaps,
-            size: batch.gap_dtype().size(),
-            columns,
-            first_cell: first.row * columns + first.start,
-            written: 0,
-        }
+    pub fn new(inputs: &'a Inputs, first_response: usize, gaps: &'a mut [u8]) -> Self {
+        let first = inputs.batch.span(first_response);
+        Self { inputs, gaps, first_cell: first.row * inputs.batch.student.columns + first.start, written_bytes: 0 }
     }
 
-    /// Writes the gaps of the tile's steps, and zeros between them. A step that runs on into the
-    /// next row writes zeros there, and that row's steps come later.
-    pub fn write(&mut self, level: Level, inputs: &Inputs, tile: &Tile) {
-        match inputs.dtypes() {
-            [DType::F32, DType::F32] => dispatch!(level, simd => self.write_as(simd, [DType::F32; 2], inputs, tile)),
-            dtypes => dispatch!(level, simd => self.write_as(simd, dtypes, inputs, tile)),
+    /// Writes the gaps of a tile's steps, and zeros for the tokens between them.
+    /// A step that runs on into the next response writes zeros there, and that response's steps come later.
+    pub fn write(&mut self, tile: &Tile) {
+        let Inputs { level, dtypes, .. } = *self.inputs;
+        match dtypes {
+            [DType::F32, DType::F32] => dispatch!(level, simd => self.write_as(simd, [DType::F32; 2], tile)),
+            _ => dispatch!(level, simd => self.write_as(simd, dtypes, tile)),
         }
     }
 
     #[inline(always)]
-    fn write_as<S: Simd>(&mut self, simd: S, dtypes: [DType; 2], inputs: &Inputs, tile: &Tile) {
-        let wide = dtypes[0] == DType::F64 || dtypes[1] == DType::F64;
+    fn write_as<S: Simd>(&mut self, simd: S, dtypes: [DType; 2], tile: &Tile) {
+        let Self { inputs, first_cell, mut written_bytes, .. } = *self;
+        let gaps = &mut *self.gaps;
+        let gap_size = if has_f64(dtypes) { 8 } else { 4 };
         for step in tile.steps() {
-            let (start, bytes) = ((step.cell - self.first_cell) * self.size, inputs.read(dtypes, step));
-            prefetch(self.gaps, start + GAP_LEAD, STEP * self.size);
-            if self.written < start {
-                self.gaps[self.written..start].fill(0);
+            let (values, start) = (inputs.values(step), (step.cell - first_cell) * gap_size);
+            prefetch_to_l1(gaps, start + AHEAD_BYTES, STEP_TOKENS * gap_size);
+            if written_bytes < start {
+                gaps[written_bytes..start].fill(0);
             }
-            for quarter in 0..4 {
-                let at = start + quarter * QUARTER * self.size;
-                if wide {
-                    let student = doubles(simd, dtypes[0], bytes[0], quarter, step.active);
-                    let teacher = doubles(simd, dtypes[1], bytes[1], quarter, step.active);
-                    self.put(at, (student[0] - teacher[0]).to_bytes().to_array());
-                    self.put(at + 64, (student[1] - teacher[1]).to_bytes().to_array());
-                } else {
-                    // An f32 subtraction gives the bits of the f64 one rounded to f32, since 53 is more than twice 24 plus 2.
-                    let student = floats(simd, dtypes[0], bytes[0], quarter, Some(step.active));
-                    let teacher = floats(simd, dtypes[1], bytes[1], quarter, Some(step.active));
-                    self.put(at, (student - teacher).to_bytes().to_array());
+            written_bytes = gaps.len().min(start + STEP_TOKENS * gap_size);
+            match gaps[start..].first_chunk_mut() {
+                Some(window) if step.active == u64::MAX => subtract(simd, dtypes, values, None, window),
+                Some(window) => subtract(simd, dtypes, values, Some(step.active), window),
+                // The job's last gaps have no whole window.
+                None => {
+                    let mut window = [0; WINDOW_BYTES];
+                    subtract(simd, dtypes, values, Some(step.active), &mut window);
+                    gaps[start..written_bytes].copy_from_slice(&window[..written_bytes - start]);
                 }
             }
-            self.written = start + STEP * self.size;
         }
-    }
-
-    /// Writes as much of `bytes` as lies inside the job.
-    #[inline(always)]
-    fn put(&mut self, at: usize, bytes: [u8; 64]) {
-        let room = self.gaps.get_mut(at..).unwrap_or_default();
-        match room.first_chunk_mut() {
-            Some(whole) => *whole = bytes,
-            None => room.copy_from_slice(&bytes[..room.len()]),
-        }
+        self.written_bytes = written_bytes;
     }
 
     /// The gaps from the first token of a response on.
     pub fn of(&mut self, span: Span) -> &mut [u8] {
-        &mut self.gaps[(span.row * self.columns + span.start - self.first_cell) * self.size..]
+        let batch = self.inputs.batch;
+        let cell = span.row * batch.student.columns + span.start;
+        &mut self.gaps[(cell - self.first_cell) * batch.gap_dtype().size()..]
     }
 
-    pub fn zero_the_rest(self) {
-        self.gaps.get_mut(self.written..).unwrap_or_default().fill(0);
+    pub fn zero_the_rest(&mut self) {
+        self.gaps[self.written_bytes..].fill(0);
+    }
+}
+
+/// Writes a step's gaps. Given `active`, those of the other tokens are 0.
+#[inline(always)]
+fn subtract<S: Simd>(simd: S, dtypes: [DType; 2], values: [&Window; 2], active: Option<u64>, gaps: &mut Window) {
+    for load in 0..STEP_TOKENS / LOAD_TOKENS {
+        let token = load * LOAD_TOKENS;
+        if has_f64(dtypes) {
+            let student = doubles(simd, dtypes[0], values[0], token, active);
+            let teacher = doubles(simd, dtypes[1], values[1], token, active);
+            (student[0] - teacher[0]).to_bytes().store_slice(&mut gaps[token * 8..][..64]);
+            (student[1] - teacher[1]).to_bytes().store_slice(&mut gaps[token * 8 + 64..][..64]);
+        } else {
+            // An f32 subtraction gives the bits of the f64 one rounded to f32, since 53 is more than twice 24 plus 2.
+            let student = floats(simd, dtypes[0], values[0], token, active);
+            let teacher = floats(simd, dtypes[1], values[1], token, active);
+            (student - teacher).to_bytes().store_slice(&mut gaps[token * 4..][..64]);
+        }
     }
 }

@@ -1,42 +1,67 @@
 //! The vectorised, threaded CPU path.
 //!
-//! The plain algorithm walks each response and adds its active gaps, so every response costs a loop,
-//! a reduction and two divisions. Here the cost follows the tokens instead. They pass through three
-//! stages, a tile at a time, and no stage branches on the length of a packed response:
+//! The plain algorithm walks each response, checks each active token's two values, and adds their gap.
+//! Here the batch is cut into jobs for the threads. [`read`] turns a job's layout and mask into a list of steps of
+//! 64 tokens, a few at a time, and one of two passes adds those steps with the arithmetic of [`sums`]:
 //!
-//! 1. [`plan`] reads the mask and the layout. It lists the steps of 64 tokens that hold an active one,
-//!    and notes where among them each response ends. Long padding is never fetched.
-//! 2. [`sums`] adds up those steps, across the ends of responses, and keeps the running sums: each token's
-//!    or, where responses end only between steps, each step's.
-//! 3. [`finish`] takes each response as the difference of two running sums, four responses at a time.
-//!    The sums are integers, so that is exact.
+//! - [`rows`] adds one response after another. It takes any layout, and never fetches long padding.
+//! - [`flat`] takes short responses that lie end to end, where a loop for each would cost more than its tokens do.
+//!   It adds straight across their ends, and takes each response as the difference of two running sums.
 //!
-//! Plans are made one tile ahead, so that the first two stages can prefetch that next tile and keep memory busy.
+//! A pass does not look for a bad value: it only notices that some steps hold one. The responses in those steps are
+//! then checked one by one, and the reference scores those at fault.
 //!
-//! The arithmetic only notices that a response has a bad value. The reference then says which.
+//! Reading, adding and writing gaps are separate small loops, so that each keeps its values in AVX2's 16 registers.
 
-mod finish;
+/// Like `dispatch!`, with `$dtypes` as a constant for the usual pairs of types. Their loops then have no branch on it.
+macro_rules! dispatch_dtypes {
+    ($level:expr, $pair:expr, ($simd:ident, $dtypes:ident) => $work:expr) => {{
+        use crate::DType::{BF16, F16, F32};
+        use crate::base::simd::dispatch;
+        match $pair {
+            [F32, F32] => dispatch!($level, $simd => { let $dtypes = [F32, F32]; $work }),
+            [BF16, BF16] => dispatch!($level, $simd => { let $dtypes = [BF16, BF16]; $work }),
+            [F32, BF16] => dispatch!($level, $simd => { let $dtypes = [F32, BF16]; $work }),
+            [F16, F16] => dispatch!($level, $simd => { let $dtypes = [F16, F16]; $work }),
+            $dtypes => dispatch!($level, $simd => $work),
+        }
+    }};
+}
+
+mod flat;
 mod gaps;
-mod lanes;
-mod plan;
+mod group;
+mod load;
+mod read;
+mod rows;
 mod sums;
 
 use fearless_simd::Level;
 
-use self::finish::Part;
+use self::flat::FlatPass;
 use self::gaps::GapWriter;
-use self::lanes::Inputs;
-use self::plan::{Planner, Tile};
-use self::sums::RunningSums;
+use self::read::{Inputs, Reader, Tile};
+use self::rows::RowPass;
 use super::jobs::{self, Job};
+use super::output::Slots;
 use super::reference;
-use crate::base::simd::dispatch;
 use crate::{HostBatch, Scores, base::threads};
 
 /// Waking a thread takes about as long as scoring this many tokens.
-const TOKENS_A_THREAD: usize = 1 << 17;
-const JOB_TOKENS: usize = 1 << 16;
-const JOB_RESPONSES: usize = 1 << 16;
+const TOKENS_PER_THREAD: usize = 1 << 17;
+/// Jobs are small enough for the threads to end together, and large enough for their start to cost little.
+const JOBS_PER_THREAD: usize = 64;
+const MIN_JOB_TOKENS: usize = 1 << 16;
+const MAX_JOB_RESPONSES: usize = 1 << 16;
+
+/// A way of adding a job's tiles.
+trait Pass {
+    /// Adds `tile` and scores the responses that end in it, as if all its values were good. Returns whether they were.
+    fn add(&mut self, tile: &Tile, next_tile: &Tile, slots: &mut Slots) -> bool;
+
+    /// How many of the job's responses have ended.
+    fn ended(&self) -> usize;
+}
 
 pub(crate) fn score(
     batch: &HostBatch,
@@ -46,67 +71,57 @@ pub(crate) fn score(
     scores: &mut Scores,
     gaps: Option<&mut [u8]>,
 ) {
-    let threads = threads::count(threads, tokens / TOKENS_A_THREAD);
-    let job_tokens = (tokens / (threads * 64)).max(JOB_TOKENS);
-    let inputs = Inputs::new(batch);
-    threads::share(threads, jobs::split(batch, scores, gaps, job_tokens, JOB_RESPONSES), |jobs| {
-        let (mut tiles, mut sums) = ([Tile::EMPTY; 2], RunningSums::ZERO);
+    let threads = threads::count(threads, tokens / TOKENS_PER_THREAD);
+    let job_tokens = (tokens / (threads * JOBS_PER_THREAD)).max(MIN_JOB_TOKENS);
+    let inputs = Inputs::new(batch, level);
+    threads::share(threads, jobs::split(batch, scores, gaps, job_tokens, MAX_JOB_RESPONSES), |jobs| {
         for job in jobs {
-            run(level, &inputs, job, &mut tiles, &mut sums);
+            score_job(&inputs, job);
         }
     });
 }
 
-fn run(level: Level, inputs: &Inputs, job: Job, [tile, next]: &mut [Tile; 2], sums: &mut RunningSums) {
-    let (batch, Job { responses, mut slots, gaps, .. }) = (inputs.batch, job);
-    let (mut tile, mut next) = (tile, next);
-    let mut planner = Planner::new(inputs, responses.clone());
-    let mut gaps = gaps.map(|gaps| GapWriter::new(batch, responses.start, gaps));
-    // What earlier tiles held of the first response that has not ended, and whether they held a bad value of it.
-    let (mut open, mut open_is_bad) = (Part::default(), false);
-    let mut ended = 0;
+fn score_job(inputs: &Inputs, job: Job) {
+    let Job { responses, tokens, mut slots, gaps } = job;
+    let mut gaps = gaps.map(|gaps| GapWriter::new(inputs, responses.start, gaps));
+    let suspects = match FlatPass::if_suited(inputs, responses.clone(), tokens) {
+        Some((mut pass, reader)) => run(&mut pass, reader, &mut slots, gaps.as_mut()),
+        None => {
+            let (mut pass, reader) = RowPass::new(inputs, responses.clone(), tokens);
+            run(&mut pass, reader, &mut slots, gaps.as_mut())
+        }
+    };
+    for slot in suspects {
+        let response = responses.start + slot;
+        let span = inputs.batch.span(response);
+        // A response that is good alone was scored rightly, whatever lay beside it.
+        let (mut pass, reader) = RowPass::new(inputs, response..response + 1, span.len);
+        if !run(&mut pass, reader, &mut slots.one(slot), None).is_empty() {
+            slots.set(slot, reference::response(inputs.batch, span, gaps.as_mut().map(|gaps| gaps.of(span))));
+        }
+    }
+}
 
-    planner.fill(level, tile);
-    while ended < responses.len() {
-        planner.fill(level, next);
-        let in_range = sums.add(level, inputs, tile, next);
+/// Takes all of a reader's tiles through a pass. Returns the slots of the responses that may hold a bad value.
+fn run(pass: &mut impl Pass, mut reader: Reader, slots: &mut Slots, mut gaps: Option<&mut GapWriter>) -> Vec<usize> {
+    let mut suspects: Vec<usize> = Vec::new();
+    let (mut tile, mut next_tile) = (&mut Tile::default(), &mut Tile::default());
+    reader.fill(tile);
+    while !tile.steps().is_empty() {
+        reader.fill(next_tile);
+        let first_in_tile = pass.ended();
+        if !pass.add(tile, next_tile, slots) || tile.has_bad_mask {
+            // The tile may also hold the start of the first response that has not ended.
+            let first = suspects.last().map_or(0, |last| last + 1).max(first_in_tile);
+            suspects.extend(first..slots.status.len().min(pass.ended() + 1));
+        }
         if let Some(gaps) = &mut gaps {
-            gaps.write(level, inputs, tile);
+            gaps.write(tile);
         }
-        dispatch!(level, simd => finish::responses(simd, tile, sums, &mut open, &mut slots, ended));
-
-        if open_is_bad || !in_range || tile.has_bad_mask {
-            let mut bad: Vec<usize> = open_is_bad.then_some(0).into_iter().collect();
-            if !in_range || tile.has_bad_mask {
-                dispatch!(level, simd => find_bad_responses(simd, inputs, tile, &mut bad));
-            }
-            open_is_bad = bad.pop_if(|index| *index == tile.ends().len()).is_some();
-            for index in bad {
-                let span = batch.span(responses.start + ended + index);
-                slots.set(ended + index, reference::response(batch, span, gaps.as_mut().map(|gaps| gaps.of(span))));
-            }
-        }
-        ended += tile.ends().len();
-        std::mem::swap(&mut tile, &mut next);
+        std::mem::swap(&mut tile, &mut next_tile);
     }
     if let Some(gaps) = gaps {
         gaps.zero_the_rest();
     }
-}
-
-/// Appends to `bad`, once each and in order, the responses that have a bad value or mask value in `tile`.
-/// They are counted from the first that ends in it.
-#[inline(always)]
-fn find_bad_responses<S: fearless_simd::Simd>(simd: S, inputs: &Inputs, tile: &Tile, bad: &mut Vec<usize>) {
-    for (index, step) in tile.steps().iter().enumerate() {
-        let mut tokens = step.bad_mask | lanes::out_of_range(simd, inputs, step);
-        while tokens != 0 {
-            let position = (index * lanes::STEP) as u32 + tokens.trailing_zeros();
-            let response = tile.ends().partition_point(|&end| end <= position);
-            if bad.last() != Some(&response) {
-                bad.push(response);
-            }
-            tokens &= tokens - 1;
-        }
-    }
+    suspects
 }

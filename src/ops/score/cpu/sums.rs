@@ -1,218 +1,234 @@
-//! The second stage: a tile's running sums.
+//! The arithmetic: checking tokens' values, adding their gaps, and turning a response's sums into its scores.
 //!
-//! The reference scales each gap by 2^32, rounds it to an integer and adds it. Here 1.5 * 2^52 is added to
-//! the scaled gap instead, which leaves it, rounded with ties to even, in the low bits of the f64. Those
-//! bit patterns are summed as wrapping integers, and the constant's share is taken off at the end.
-//! The sum of absolute gaps is twice that of the positive ones, less the signed sum.
+//! The reference scales each gap by 2^32, rounds it to an integer and adds it. Here [`SHIFT`] is added to the scaled gap
+//! instead, which leaves it, rounded with ties to even, in the low bits of the f64. Those bit patterns are summed as
+//! wrapping integers, and the shifts are taken off at the end. Absolute gaps are not summed: their sum is twice that of
+//! the positive gaps, less the signed sum.
+//!
+//! Every vector that lives from one token to the next has the machine's own width. AVX2 has too few registers for more.
 
-use fearless_simd::{Level, f64x8, i16x32, i32x16, mask64x8, prelude::*, u16x32, u32x16, u64x4, u64x8};
-use half::bf16;
+use fearless_simd::prelude::*;
 
-use super::lanes::{HIGHEST, Inputs, STAND_IN, STEP, doubles, floats, halves, in_range};
-use super::plan::{DENSE_STEPS, Tile};
-use crate::DType::{self, BF16, F16, F32, F64};
-use crate::base::simd::dispatch;
+use super::load::{LOAD_TOKENS, Window, doubles, floats, has_f64};
+use crate::DType::{self, BF16};
+use crate::base::simd::{load_native, native_part};
+use crate::{MAX_TOKENS, Status};
 
-/// Gaps are summed as whole numbers of this many parts.
+/// Gaps are summed as whole numbers of units. There are this many in a nat.
 pub(super) const UNITS: f64 = (1u64 << 32) as f64;
-/// [`UNITS`] for the values that [`spread`] gives: times 2^896.
+/// [`UNITS`] for the values that [`spread`] gives, which are 2^896 times too small.
 const SPREAD_UNITS: f64 = f64::from_bits(UNITS.to_bits() + (896 << 52));
-/// What is added at each position, masked ones included.
+/// From 2^52 to 2^53 the f64 values are the integers. This lies halfway, so that a gap of either sign stays among them.
 pub(super) const SHIFT: f64 = 1.5 * (1u64 << 52) as f64;
-const LANES: usize = 8;
-const ENTRIES: usize = LANES + DENSE_STEPS * STEP;
+/// The highest valid log-prob.
+const HIGHEST: f32 = 1.0 / 1024.0;
+/// The highest log-prob that stands in for minus infinity.
+const STAND_IN: f32 = -8192.0;
 
-/// The sums' lanes, stored one vector after another as they grow. The first vector is 0.
+/// What every active value must be above, in responses of at most so many `tokens`.
 ///
-/// For a dense tile that is done after every `LANES` tokens. The `LANES` entries from `p` on then hold the
-/// latest state of each lane before position `p`, whatever `p` is. For other tiles it is done after every step.
-#[repr(align(64))]
-pub(super) struct RunningSums {
-    signed: [u64; ENTRIES],
-    positive: [u64; ENTRIES],
-    /// Positions from one entry to the next, as a power of two.
-    spacing: u32,
+/// 64 bits hold a sum of 2^31 nats, which 2^17 valid gaps cannot reach. Longer responses get a floor above [`STAND_IN`],
+/// up to -64 for the longest. So a response whose sums might overflow goes to the reference, as one with a bad value does.
+pub(super) fn floor_for(tokens: usize) -> f32 {
+    let largest_safe_value = (1 << 30) / tokens.min(MAX_TOKENS).next_power_of_two();
+    STAND_IN.max(-(largest_safe_value as f32))
 }
 
-impl RunningSums {
-    pub const ZERO: Self = Self { signed: [0; _], positive: [0; _], spacing: 0 };
+/// The sums of some tokens' shifted gaps, spread over lanes, and the extremes of their values.
+pub(super) struct Sums<S: Simd> {
+    simd: S,
+    pub signed: S::u64s,
+    pub positive: S::u64s,
+    /// Every value must be above this.
+    floor: f32,
+    /// Read as signed integers, floats' bits order the positive values, with NaN above them all.
+    highest: S::i32s,
+    /// Read as unsigned integers, they order the negative values in the same way.
+    lowest: S::u32s,
+    highest_bf16: S::i16s,
+    lowest_bf16: S::u16s,
+    doubles_in_bounds: bool,
+}
 
-    /// Sums `tile` and prefetches `next`. Returns whether every active value can be a log-prob.
-    pub fn add(&mut self, level: Level, inputs: &Inputs, tile: &Tile, next: &Tile) -> bool {
-        macro_rules! add {
-            ($dtypes:expr, $dense:expr, $masked:expr) => {
-                dispatch!(level, simd => self.add_as(simd, Form { dtypes: $dtypes, dense: $dense, masked: $masked }, inputs, tile, next))
-            };
-            ($dtypes:expr) => {
-                match (tile.dense, tile.tokens < tile.len()) {
-                    (false, false) => add!($dtypes, false, false),
-                    (false, true) => add!($dtypes, false, true),
-                    (true, false) => add!($dtypes, true, false),
-                    (true, true) => add!($dtypes, true, true),
-                }
-            };
-        }
-        // The usual pairs get loops of their own, with no branch on the form.
-        match inputs.dtypes() {
-            [F32, F32] => add!([F32, F32]),
-            [BF16, BF16] => add!([BF16, BF16]),
-            [F32, BF16] => add!([F32, BF16], tile.dense, true),
-            [F16, F16] => add!([F16, F16], tile.dense, true),
-            dtypes => add!(dtypes, tile.dense, true),
+impl<S: Simd> Sums<S> {
+    /// Empty sums. `floor` comes from [`floor_for`].
+    #[inline(always)]
+    pub fn new(simd: S, floor: f32) -> Self {
+        Self {
+            simd,
+            signed: S::u64s::splat(simd, 0),
+            positive: S::u64s::splat(simd, 0),
+            floor,
+            highest: S::i32s::splat(simd, 0),
+            lowest: S::u32s::splat(simd, 0),
+            highest_bf16: S::i16s::splat(simd, 0),
+            lowest_bf16: S::u16s::splat(simd, 0),
+            doubles_in_bounds: true,
         }
     }
 
+    /// Adds the first `width` tokens of a step, 32 or 64. Given `active`, the other tokens add a gap of 0.
     #[inline(always)]
-    fn add_as<S: Simd>(&mut self, simd: S, form: Form, inputs: &Inputs, tile: &Tile, next: &Tile) -> bool {
-        let Form { dtypes, dense, masked } = form;
-        // Only a dense tile needs its tokens in order.
-        let shuffled = dtypes[0] == BF16 && dtypes[1] == BF16 && !dense;
-        let (mut totals, mut bounds) = (Totals::new(simd), Bounds::new(simd));
-        for (index, (step, later)) in tile.steps().iter().zip(&next.all_steps).enumerate() {
-            let (bytes, active) = (inputs.read(dtypes, step), masked.then_some(step.active));
-            inputs.prefetch_rest(dtypes, later);
-            if shuffled {
-                for half in 0..2 {
-                    let (student, teacher) =
-                        (halves(simd, bytes[0], half, active), halves(simd, bytes[1], half, active));
-                    bounds.note_bf16(student, teacher);
-                    let (student, teacher) = (spread(student), spread(teacher));
-                    for part in 0..4 {
-                        totals.add(student[part] - teacher[part], SPREAD_UNITS);
-                    }
+    pub fn add(&mut self, dtypes: [DType; 2], values: [&Window; 2], width: usize, active: Option<u64>) {
+        if dtypes[0] == BF16 && dtypes[1] == BF16 {
+            self.add_bf16(values, width, active);
+        } else {
+            self.add_in_order(dtypes, values, width, active, |_, _| {});
+        }
+    }
+
+    /// The same, with token `t` going to lane `t % lanes`. After each vector, `visit` gets the number of tokens added.
+    #[inline(always)]
+    pub fn add_in_order(
+        &mut self,
+        dtypes: [DType; 2],
+        values: [&Window; 2],
+        width: usize,
+        active: Option<u64>,
+        mut visit: impl FnMut(usize, &Self),
+    ) {
+        let (simd, lanes) = (self.simd, S::f64s::LEN);
+        for load in 0..width / LOAD_TOKENS {
+            let token = load * LOAD_TOKENS;
+            if has_f64(dtypes) {
+                let student = doubles(simd, dtypes[0], values[0], token, active);
+                let teacher = doubles(simd, dtypes[1], values[1], token, active);
+                for first in (0..LOAD_TOKENS).step_by(lanes) {
+                    let student: S::f64s = native_part(student[first / 8], first % 8);
+                    let teacher: S::f64s = native_part(teacher[first / 8], first % 8);
+                    self.doubles_in_bounds &= (self.in_bounds(student) & self.in_bounds(teacher)).all_true();
+                    self.add_gaps(student - teacher, UNITS);
+                    visit(token + first + lanes, self);
                 }
             } else {
-                for quarter in 0..4 {
-                    let [student, teacher]: [[f64x8<S>; 2]; 2] = if dtypes[0] == F64 || dtypes[1] == F64 {
-                        let student = doubles(simd, dtypes[0], bytes[0], quarter, step.active);
-                        let teacher = doubles(simd, dtypes[1], bytes[1], quarter, step.active);
-                        bounds.doubles_in_range &=
-                            in_range(student[0]) & in_range(student[1]) & in_range(teacher[0]) & in_range(teacher[1]);
-                        [student, teacher]
-                    } else {
-                        let student = floats(simd, dtypes[0], bytes[0], quarter, active);
-                        let teacher = floats(simd, dtypes[1], bytes[1], quarter, active);
-                        bounds.note_f32(student.bitcast(), teacher.bitcast());
-                        [student.widen().into(), teacher.widen().into()]
-                    };
-                    for part in 0..2 {
-                        totals.add(student[part] - teacher[part], UNITS);
-                        if dense {
-                            self.store(1 + index.min(DENSE_STEPS - 1) * (STEP / LANES) + 2 * quarter + part, totals);
-                        }
-                    }
+                let student = floats(simd, dtypes[0], values[0], token, active);
+                let teacher = floats(simd, dtypes[1], values[1], token, active);
+                for part in 0..LOAD_TOKENS / S::f32s::LEN {
+                    let first = part * S::f32s::LEN;
+                    let student: S::f32s = native_part(student, first);
+                    let teacher: S::f32s = native_part(teacher, first);
+                    self.highest = self.highest.max(student.bitcast::<S::i32s>().max(teacher.bitcast::<S::i32s>()));
+                    self.lowest = self.lowest.max(student.to_bits().max(teacher.to_bits()));
+                    let (student, teacher) = (student.widen(), teacher.widen());
+                    self.add_gaps(student.0 - teacher.0, UNITS);
+                    visit(token + first + lanes, self);
+                    self.add_gaps(student.1 - teacher.1, UNITS);
+                    visit(token + first + 2 * lanes, self);
                 }
             }
-            if !dense {
-                self.store(1 + index, totals);
+        }
+    }
+
+    /// With bf16 on both sides, the values are masked and checked as they lie, twice as many to a vector.
+    #[inline(always)]
+    fn add_bf16(&mut self, values: [&Window; 2], width: usize, active: Option<u64>) {
+        for load in 0..width / S::i16s::LEN {
+            let token = load * S::i16s::LEN;
+            let mut student: S::i16s = load_native(self.simd, &values[0][2 * token..]);
+            let mut teacher: S::i16s = load_native(self.simd, &values[1][2 * token..]);
+            if let Some(active) = active {
+                let kept = S::mask16s::from_bitmask(self.simd, active >> token).to_vector();
+                (student, teacher) = (student & kept, teacher & kept);
+            }
+            self.highest_bf16 = self.highest_bf16.max(student.max(teacher));
+            self.lowest_bf16 = self.lowest_bf16.max(student.cast_unsigned().max(teacher.cast_unsigned()));
+            let (student, teacher) = (spread::<S>(student), spread::<S>(teacher));
+            for part in 0..4 {
+                self.add_gaps(student[part] - teacher[part], SPREAD_UNITS);
             }
         }
-        self.spacing = if dense { 0 } else { (STEP / LANES).ilog2() };
-        if shuffled { bounds.hold_for_bf16() } else { bounds.hold() }
     }
 
     #[inline(always)]
-    fn store<S: Simd>(&mut self, vector: usize, totals: Totals<S>) {
-        totals.signed.store_slice(&mut self.signed[vector * LANES..][..LANES]);
-        totals.positive.store_slice(&mut self.positive[vector * LANES..][..LANES]);
-    }
-
-    /// Lanes that add up to the signed sum before `position`, and lanes that add up to the positive one.
-    #[inline(always)]
-    pub fn before<S: Simd>(&self, simd: S, position: u32) -> [u64x4<S>; 2] {
-        // Past a tile's last end, positions are left over from earlier tiles.
-        let at = ((position >> self.spacing) as usize).min(ENTRIES - LANES);
-        [
-            u64x4::from_slice(simd, &self.signed[at..][..4]) + u64x4::from_slice(simd, &self.signed[at + 4..][..4]),
-            u64x4::from_slice(simd, &self.positive[at..][..4]) + u64x4::from_slice(simd, &self.positive[at + 4..][..4]),
-        ]
-    }
-}
-
-/// What the loop over a tile's steps would branch on.
-#[derive(Clone, Copy)]
-struct Form {
-    dtypes: [DType; 2],
-    dense: bool,
-    /// Whether any token may be inactive.
-    masked: bool,
-}
-
-#[derive(Clone, Copy)]
-struct Totals<S: Simd> {
-    signed: u64x8<S>,
-    positive: u64x8<S>,
-}
-
-impl<S: Simd> Totals<S> {
-    #[inline(always)]
-    fn new(simd: S) -> Self {
-        Self { signed: u64x8::splat(simd, 0), positive: u64x8::splat(simd, 0) }
-    }
-
-    #[inline(always)]
-    fn add(&mut self, gaps: f64x8<S>, units: f64) {
+    fn add_gaps(&mut self, gaps: S::f64s, units: f64) {
         // Scaling by a power of two is exact, so the bits are the same whether or not this is fused.
         let shifted = gaps.mul_add(units, SHIFT);
         self.signed += shifted.to_bits();
         self.positive += shifted.max(SHIFT).to_bits();
     }
-}
 
-/// The extremes of the values seen: all as f32 or f64, or all as bf16, 16 bits a lane.
-struct Bounds<S: Simd> {
-    // As a signed integer, a float's bits order the positive values, with NaN above them all.
-    highest: i32x16<S>,
-    // As an unsigned integer they order the negative ones, likewise.
-    lowest: u32x16<S>,
-    doubles_in_range: mask64x8<S>,
-}
-
-impl<S: Simd> Bounds<S> {
     #[inline(always)]
-    fn new(simd: S) -> Self {
+    fn in_bounds(&self, values: S::f64s) -> S::mask64s {
+        values.simd_le(f64::from(HIGHEST)) & values.simd_gt(f64::from(self.floor))
+    }
+
+    /// Adds both sums to `totals`, and starts them again from 0. The extremes are kept.
+    #[inline(always)]
+    pub fn move_to(&mut self, totals: &mut Totals) {
+        totals.signed = totals.signed.wrapping_add(self.signed.reduce_sum());
+        totals.positive = totals.positive.wrapping_add(self.positive.reduce_sum());
+        self.signed = S::u64s::splat(self.simd, 0);
+        self.positive = S::u64s::splat(self.simd, 0);
+    }
+
+    /// Whether every value so far can be a log-prob, and is too small to have made a response's sums overflow.
+    #[inline(always)]
+    pub fn within_bounds(&self) -> bool {
+        // Both bounds are powers of two, so their upper 16 bits are the same numbers in bf16.
+        let (highest, floor) = (HIGHEST.to_bits(), self.floor.to_bits());
+        let bad_f32 = self.highest.simd_gt(highest as i32) | self.lowest.simd_ge(floor);
+        let bad_bf16 =
+            self.highest_bf16.simd_gt((highest >> 16) as i16) | self.lowest_bf16.simd_ge((floor >> 16) as u16);
+        self.doubles_in_bounds && !bad_f32.any_true() && !bad_bf16.any_true()
+    }
+}
+
+/// The sums of some tokens' shifted gaps, and their counts. All four wrap.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Totals {
+    pub signed: u64,
+    pub positive: u64,
+    /// Every token that was added brought a [`SHIFT`], even one that is not active.
+    pub added_tokens: usize,
+    pub active_tokens: usize,
+}
+
+impl Totals {
+    /// Counts the tokens that were added of a step, and those that its bits say are `active`.
+    #[inline(always)]
+    pub fn count(&mut self, added_tokens: usize, active: u64) {
+        self.added_tokens += added_tokens;
+        self.active_tokens += active.count_ones() as usize;
+    }
+
+    #[inline(always)]
+    pub fn minus(self, earlier: Self) -> Self {
         Self {
-            highest: i32x16::splat(simd, 0),
-            lowest: u32x16::splat(simd, 0),
-            doubles_in_range: mask64x8::splat(simd, true),
+            signed: self.signed.wrapping_sub(earlier.signed),
+            positive: self.positive.wrapping_sub(earlier.positive),
+            added_tokens: self.added_tokens.wrapping_sub(earlier.added_tokens),
+            active_tokens: self.active_tokens.wrapping_sub(earlier.active_tokens),
         }
     }
 
+    /// The disagreement, agreement, token count and status of a response with these totals.
     #[inline(always)]
-    fn note_f32(&mut self, student: i32x16<S>, teacher: i32x16<S>) {
-        self.highest = self.highest.max(student.max(teacher));
-        self.lowest = self.lowest.max(student.cast_unsigned().max(teacher.cast_unsigned()));
-    }
-
-    #[inline(always)]
-    fn note_bf16(&mut self, student: i16x32<S>, teacher: i16x32<S>) {
-        self.highest = student.max(teacher).max(self.highest.bitcast::<i16x32<S>>()).bitcast();
-        self.lowest =
-            student.cast_unsigned().max(teacher.cast_unsigned()).max(self.lowest.bitcast::<u16x32<S>>()).bitcast();
-    }
-
-    /// Whether all the values can be log-probs.
-    #[inline(always)]
-    fn hold(&self) -> bool {
-        let outside = self.highest.simd_gt(HIGHEST.to_bits() as i32) | self.lowest.simd_ge(STAND_IN.to_bits());
-        self.doubles_in_range.all_true() && !outside.any_true()
-    }
-
-    #[inline(always)]
-    fn hold_for_bf16(&self) -> bool {
-        let (highest, stand_in) =
-            const { (bf16::from_f32_const(HIGHEST).to_bits(), bf16::from_f32_const(STAND_IN).to_bits()) };
-        let (above, below) = (self.highest.bitcast::<i16x32<S>>(), self.lowest.bitcast::<u16x32<S>>());
-        !(above.simd_gt(highest as i16) | below.simd_ge(stand_in)).any_true()
+    pub fn scores(self) -> (f64, f64, u32, Status) {
+        let tokens = self.active_tokens as u32;
+        if tokens == 0 {
+            return (f64::NAN, f64::NAN, 0, Status::Empty);
+        }
+        let shifts = SHIFT.to_bits().wrapping_mul(self.added_tokens as u64);
+        let signed = self.signed.wrapping_sub(shifts) as i64;
+        let positive = self.positive.wrapping_sub(shifts) as i64;
+        let minus_absolute = signed.wrapping_sub(positive.wrapping_mul(2));
+        let divisor = f64::from(tokens) * UNITS;
+        (signed as f64 / divisor, minus_absolute as f64 / divisor, tokens, Status::Ok)
     }
 }
 
-/// bf16 values as f64 values 2^896 times smaller, in no particular order. Moving the exponent to f64's place
-/// and keeping its bias costs less than a conversion.
+/// bf16 values as f64 values 2^896 times smaller, in no particular order. An f64's exponent is 3 bits wider, so a value
+/// moves 3 bits down from the top of its lane and keeps its own bias. That costs less than a conversion.
 #[inline(always)]
-fn spread<S: Simd>(values: i16x32<S>) -> [f64x8<S>; 4] {
-    const KEPT: u64 = 1 << 63 | 0x7fff << 45;
-    let pairs = values.bitcast::<i32x16<S>>();
-    let (odd, even) = ((pairs >> 3).bitcast::<u64x8<S>>(), ((pairs << 16) >> 3).bitcast::<u64x8<S>>());
-    [(odd & KEPT).bitcast(), ((odd << 32) & KEPT).bitcast(), (even & KEPT).bitcast(), ((even << 32) & KEPT).bitcast()]
+fn spread<S: Simd>(values: S::i16s) -> [S::f64s; 4] {
+    const SIGN_AND_VALUE: u64 = 1 << 63 | 0x7fff << 45;
+    let pairs = values.bitcast::<S::i32s>();
+    let odd = (pairs >> 3).bitcast::<S::u64s>();
+    let even = ((pairs << 16) >> 3).bitcast::<S::u64s>();
+    [
+        (odd & SIGN_AND_VALUE).bitcast(),
+        ((odd << 32) & SIGN_AND_VALUE).bitcast(),
+        (even & SIGN_AND_VALUE).bitcast(),
+        ((even << 32) & SIGN_AND_VALUE).bitcast(),
+    ]
 }
