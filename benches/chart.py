@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the records in benches/records: one panel a machine. Needs matplotlib."""
+"""Draws docs/performance.svg from the records in benches/records: one panel a record. Needs matplotlib."""
 
 import json
 from pathlib import Path
@@ -26,7 +26,8 @@ def draw(axes: Axes, record: dict[str, Any]) -> None:
     axes.set_ylim(len(cases) - 0.4, -0.6)
     axes.set_xlabel(f"The peer's time as a multiple of {OURS}'s")
     on_cpu = record["device"].startswith("cpu")
-    axes.set_title(f"{record['cpu']}, {record['cores']} cores" if on_cpu else record["device"])
+    axes.set_title(f"{record['cores']} cores of an {record['cpu']}: {record['device']}" if on_cpu else record["device"])
+    axes.tick_params(labelbottom=True)
     axes.grid(color="0.9")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
@@ -35,7 +36,10 @@ def main() -> None:
     records = [json.loads(path.read_text()) for path in sorted((ROOT / "benches/records").glob("*.json"))]
     records = [record for record in records if record["peers"]]
     plt.rcParams.update({"svg.hashsalt": OURS, "svg.fonttype": "none"})
-    figure, panels = plt.subplots(len(records), figsize=(9, 6.5 * len(records)), squeeze=False, layout="constrained")
+    inches = [1.1 + 0.3 * len(record["peers"]) for record in records]
+    figure, panels = plt.subplots(
+        len(records), figsize=(9, sum(inches)), height_ratios=inches, sharex=True, squeeze=False, layout="constrained"
+    )
     for axes, record in zip(panels[:, 0], records, strict=True):
         draw(axes, record)
     figure.savefig(ROOT / "docs/performance.svg", metadata={"Date": None, "Creator": None})

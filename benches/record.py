@@ -2,8 +2,8 @@
 
     python benches/record.py NAME
 
-Writes benches/records/NAME.json, and from it the figures of docs/performance.md and its chart. Needs release builds of
-the `frontier-opd` command and of the Python package, and a quiet machine for about ten minutes.
+Writes benches/records/NAME-avx2.json and NAME-avx512.json, and from them the figures of docs/performance.md and its
+chart. Needs release builds of the `frontier-opd` command and of the Python package, and a quiet machine with AVX-512.
 """
 
 import argparse
@@ -22,47 +22,52 @@ import chart
 
 ROOT, OURS, RUNS = chart.ROOT, chart.OURS, 5
 Row = dict[str, Any]
-BESIDE_PEERS = [
-    "120x512 f32 ragged",
-    "1920x512 f32 ragged",
-    "65536x512 f32 ragged",
-    "65536x512 bf16",
-    "65536x512 mixed",
-    "1048576x32 f32",
-    "1048576x32 f32 skewed",
-    "256x151936 logits bf16",
-]
+# For each instruction set: its name on the page, and the environment that holds the peers to it.
+LEVELS = {
+    "avx2": (
+        "AVX2",
+        {
+            "ATEN_CPU_CAPABILITY": "avx2",
+            "TORCHINDUCTOR_CPP_MARCH": "x86-64-v3",
+            "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+        },
+    ),
+    "avx512": ("AVX-512", {}),
+}
+PEERS = ["torch.compile", "torch", "numpy"]
+BESIDE_PEERS = ["120x512 ragged", "65536x512 ragged", "65536x512 bf16", "256x151936 logits bf16"]
 BESIDE_A_READ = [
-    "2097152x31 f32 ragged packed",
-    "1048576x63 f32 ragged packed",
-    "65536x512 f32 ragged packed",
-    "1048576x16 f32 skewed",
-    "65536x512 f32 skewed",
-    "1048576x32 f32",
-    "1048576x32 f32 ragged lengths",
-    *(f"65536x512 {words}" for words in ["f32", "bf16", "mixed", "f32 i64", "f32 ragged", "f32 holed", "f32 gaps"]),
-    "4096x8192 f32 quarter",
+    "65536x512",
+    "65536x512 ragged",
+    "65536x512 bf16",
+    "4096x8192 quarter",
+    "1048576x32",
+    "65536x512 ragged packed",
+    "1048576x63 ragged packed",
+    "2097152x31 ragged packed",
     "256x151936 logits bf16",
 ]
 
 
-def output_of(*command: str) -> str:
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, cwd=ROOT).stdout.strip()
+def output_of(*command: str, environment: dict[str, str] | None = None) -> str:
+    variables = os.environ | (environment or {})
+    return subprocess.check_output(command, text=True, cwd=ROOT, env=variables).strip()
 
 
-def rows_of(*command: str) -> list[Row]:
-    return [json.loads(line) for line in output_of(*command).splitlines()]
+def rows_of(*command: str, environment: dict[str, str] | None = None) -> list[Row]:
+    return [json.loads(line) for line in output_of(*command, environment=environment).splitlines()]
 
 
 def share(row: Row) -> float:
     return float(row["baseline_seconds"] / row["seconds"])
 
 
-def measure() -> Row:
-    runs = [rows_of("frontier-opd", "bench", *BESIDE_A_READ) for _ in range(RUNS)]
+def measure(level: str) -> Row:
+    runs = [rows_of("frontier-opd", "bench", "--simd", level, *BESIDE_A_READ) for _ in range(RUNS)]
+    held = {"FRONTIER_OPD_SIMD": level} | LEVELS[level][1]
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
-        "device": rows_of("frontier-opd", "diagnostic")[0]["device"],
+        "device": f"cpu ({level})",
         "date": str(date.today()),
         "commit": output_of("git", "describe", "--always", "--dirty"),
         "cpu": cpu[1] if cpu else os.uname().machine,
@@ -73,41 +78,49 @@ def measure() -> Row:
             sorted(case, key=share)[RUNS // 2] | {"shares": sorted(round(share(run), 3) for run in case)}
             for case in zip(*runs, strict=True)
         ],
-        "peers": rows_of(sys.executable, "benches/peers.py", "--runs", str(RUNS), *BESIDE_PEERS),
+        "peers": rows_of(sys.executable, "benches/peers.py", "--runs", str(RUNS), *BESIDE_PEERS, environment=held),
     }
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
+def milliseconds(each_level: Iterable[float]) -> str:
+    return "/".join(f"{seconds * 1e3:.3f}" if seconds < 1e-3 else f"{seconds * 1e3:.1f}" for seconds in each_level)
 
 
 def table(header: list[str], rows: Iterable[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+    heading, *lines = (f"| {' | '.join(row)} |" for row in [header, *rows])
+    return "\n".join([heading, "|" + "---|" * len(header), *lines])
 
 
-def peers_row(row: Row) -> list[str]:
-    seconds = row["seconds"]
-    peers = ["torch.compile", "torch", "numpy"]
-    ratios = [f"{seconds[peer] / seconds[OURS]:.1f}" if peer in seconds else "" for peer in peers]
-    return [f"`{row['case']}`", duration(seconds[OURS]), *ratios]
+def peers_row(rows: tuple[Row, ...]) -> list[str]:
+    """One case's line of the table, from its row in each level's record. A cell has a figure for each level."""
+    levels = [row["seconds"] for row in rows]
+    cells = [f"`{rows[0]['case']}`", milliseconds(seconds[OURS] for seconds in levels)]
+    for peer in PEERS:
+        cells.append("/".join(f"{seconds[peer] / seconds[OURS]:.1f}" for seconds in levels if peer in seconds))
+    return cells
 
 
-def read_row(row: Row) -> list[str]:
-    spread, rate = f"{row['shares'][0]:.0%} to {row['shares'][-1]:.0%}", row["bytes"] / row["baseline_seconds"] / 1e9
-    return [f"`{row['case']}`", duration(row["seconds"]), f"{share(row):.0%}", spread, f"{rate:.0f} GB/s"]
+def read_row(rows: tuple[Row, ...]) -> list[str]:
+    """The same beside the read, where each level's share has a cell of its own."""
+    shares = [f"{share(row):.0%} ({100 * row['shares'][0]:.0f}-{100 * row['shares'][-1]:.0f})" for row in rows]
+    return [f"`{rows[0]['case']}`", milliseconds(row["seconds"] for row in rows), *shares]
 
 
-def publish(name: str, record: Row) -> None:
+def publish(name: str, records: dict[str, Row]) -> None:
     """Rewrites the paragraph after each `<!-- key -->` line of the page."""
+    titles = [LEVELS[level][0] for level in records]
+    links = [f"[{LEVELS[level][0]}](../benches/records/{name}-{level}.json)" for level in records]
+    machine = next(iter(records.values()))
     paragraphs = {
-        "machine": f"The figures are from [this record](../benches/records/{name}.json): {record['cores']} cores of an "
-        f"{record['cpu']}, `{record['device']}`, {record['versions']}.",
+        "machine": f"The records for {' and '.join(links)} are from {machine['cores']} cores of an {machine['cpu']}, "
+        f"with {machine['versions']}.",
         "peers": table(
-            ["case", "Python call", "times as fast as torch.compile", "as torch", "as numpy"],
-            map(peers_row, record["peers"]),
+            ["case", "ms", *PEERS],
+            map(peers_row, zip(*(record["peers"] for record in records.values()), strict=True)),
         ),
         "read": table(
-            ["case", "time", "share of the read", "over the runs", "the read"], map(read_row, record["bench"])
+            ["case", "ms", *titles],
+            map(read_row, zip(*(record["bench"] for record in records.values()), strict=True)),
         ),
     }
     page = ROOT / "docs/performance.md"
@@ -118,10 +131,12 @@ def publish(name: str, record: Row) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("name", help="the record's name, such as epyc-zen5-2-cores")
-    name, record = parser.parse_args().name, measure()
-    (ROOT / f"benches/records/{name}.json").write_text(json.dumps(record, indent=1) + "\n")
-    publish(name, record)
+    parser.add_argument("name", help="the machine's name, such as epyc-zen5-2-cores")
+    name = parser.parse_args().name
+    records = {level: measure(level) for level in LEVELS}
+    for level, record in records.items():
+        (ROOT / f"benches/records/{name}-{level}.json").write_text(json.dumps(record, indent=1) + "\n")
+    publish(name, records)
 
 
 if __name__ == "__main__":
