@@ -123,8 +123,8 @@ pub(crate) fn check_scores(
     const ROWS: usize = 20;
     const COLUMNS: usize = 64;
     const OFFSETS: [i64; 10] = [0, 1, 1, 4, 37, 64, 70, 100, 130, (ROWS * COLUMNS) as i64];
-    // The CPU adds rows with lengths in another pass than it does the two other layouts.
-    const LENGTHS: [i64; ROWS] = [64, 64, 20, 0, 50, 64];
+    // Whole, short and empty rows, each of which the CPU's pass over rows adds in its own way.
+    let lengths: [i64; ROWS] = std::array::from_fn(|row| [64, 64, 20, 0, 50][row % 5]);
     let mut rng = fastrand::Rng::with_seed(1);
     let mut draw = || (0..ROWS * COLUMNS).map(|_| -12.0 * rng.f64().powi(8)).collect::<Vec<_>>();
     let (mut student, mut teacher) = (draw(), draw());
@@ -141,7 +141,7 @@ pub(crate) fn check_scores(
         let matrix = |bytes, dtype| View::strided(bytes, dtype, ROWS, COLUMNS, COLUMNS);
         let rows = Batch::padded(matrix(&student[..], sides[0])?, matrix(&teacher[..], sides[1])?)?;
         let (padded, cut) =
-            (rows.with_mask(View::matrix(&mask, ROWS, COLUMNS)?)?, rows.with_lengths(View::vector(&LENGTHS))?);
+            (rows.with_mask(View::matrix(&mask, ROWS, COLUMNS)?)?, rows.with_lengths(View::vector(&lengths))?);
         let (student, teacher) = (View::row(&student[..], sides[0]), View::row(&teacher[..], sides[1]));
         let packed = Batch::packed(student, teacher, View::vector(&OFFSETS))?;
         for (batch, with_gaps) in [(padded, false), (packed, false), (cut, false), (padded, true)] {
