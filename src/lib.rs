@@ -32,7 +32,6 @@ pub mod bench;
 #[cfg(feature = "candle")]
 pub mod candle;
 #[cfg(feature = "files")]
-#[path = "check/mod.rs"]
 mod checks;
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const ROOMS: [&str; 7] = ["base", "method", "ops", "records", "formats", "check", "dataset"];
+const ROOMS: [&str; 7] = ["base", "method", "ops", "records", "formats", "checks", "dataset"];
 /// Readers do not score, and the check does not read.
-const FORBIDDEN: [(&str, &str); 3] = [("records", "ops"), ("formats", "ops"), ("check", "formats")];
+const FORBIDDEN: [(&str, &str); 3] = [("records", "ops"), ("formats", "ops"), ("checks", "formats")];
 
 fn code(path: &Path) -> String {
     let text = fs::read_to_string(path).unwrap();
@@ -45,7 +45,7 @@ fn imports_go_one_way() {
     let src = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     // The room of each name that lib.rs exports.
     let lib = code(&src.join("lib.rs"));
-    let mut homes = HashMap::from([("io", "dataset"), ("checks", "check")]);
+    let mut homes = HashMap::from([("io", "dataset"), ("check", "dataset")]);
     for export in lib.split("\npub use ").skip(1) {
         let mut names = words(export.split_once(';').unwrap().0);
         let room = names.next().unwrap();

@@ -49,6 +49,9 @@ impl Table {
         if gains.len() != decisions.len() {
             return Err(Error::Argument(format!("there are {} gains for {} trials", gains.len(), decisions.len())));
         }
+        if let Some(trial) = gains.iter().position(|gain| gain.is_infinite()) {
+            return Err(Error::Trial { trial, cause: format!("a gain must be finite, not {}", gains[trial]) });
+        }
         Ok(decisions.iter().zip(gains).map(|(decision, gain)| decision.with_gain(gain, rules.margin)).collect())
     }
 }

@@ -146,7 +146,7 @@ def unended_stream(folder):
     return path
 
 
-ZEROS = "ZEROS"
+ZEROS = "0 on every token"
 
 
 @pytest.mark.parametrize(("make", "words"), [(all_zeros, ZEROS), (unended_stream, "end marker")])
@@ -154,8 +154,8 @@ def test_a_warning_reaches_the_user_of_the_command_and_of_python(make, words, tm
     path = make(tmp_path)
     for arguments in ["select"], ["select", "--allow-suspect"], ["report", "-o", tmp_path / "page.html"]:
         done = command(*arguments, path)
-        assert done.returncode == 0 and len(re.findall(f"warning: .*{words}", done.stderr)) == 1, done.stderr
-    for call in fo.read_rollouts, fo.report:
+        assert done.returncode == 0 and len(re.findall(f"(?s)warning: .*?{words}", done.stderr)) == 1, done.stderr
+    for call in fo.report, lambda path: fo.read_rollouts(path).accept(TRIALS):
         with pytest.warns(fo.DataWarning, match=words) as caught:
             call(path)
         assert [warning.filename for warning in caught] == [__file__]

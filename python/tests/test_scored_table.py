@@ -84,6 +84,8 @@ def test_own_gains_come_after_the_gates_and_before_the_margin():
         assert found == [(trial["task"], trial["trajectory"], trial["turn"] + step) for step in range(4)]
     with pytest.raises(ValueError, match="1 gains for 4 trials"):
         judged.with_gains([1.0])
+    with pytest.raises(ValueError, match="trial 1: a gain must be finite"):
+        judged.with_gains([0, math.inf, 0, 0])
 
 
 def test_active_tokens_follow_the_readers_rules():

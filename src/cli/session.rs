@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use super::args::{Format, Input, Output};
 use super::given::{Given, Trials};
 use crate::io::Destination;
-use crate::io::{Fields, Needs, Progress, ReadOptions};
+use crate::io::{Fields, Needs, Progress, ReadOptions, Warn};
 use crate::{Error, OnInvalid, Options, Result};
 
 impl Output {
@@ -34,6 +34,7 @@ impl Input {
         let given = Given::new(paths, &fields, trials)?;
         let on_invalid = if self.skip_invalid || given.skips_invalid() { OnInvalid::Skip } else { OnInvalid::Raise };
         let size = |path: &PathBuf| path.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
+        let (progress, warn) = progress_bar(given.paths().chain(&self.meta).map(size).sum());
         let options = ReadOptions {
             scoring: Options { on_invalid, ..Options::on(self.device) },
             needs,
@@ -41,15 +42,16 @@ impl Input {
             meta: self.meta.clone(),
             single_task: self.single_task,
             assume_eligible: self.assume_eligible,
-            progress: Some(progress_bar(given.paths().chain(&self.meta).map(size).sum())),
+            progress: Some(progress),
+            warn: Some(warn),
             ..ReadOptions::default()
         };
         Ok((given, options))
     }
 }
 
-/// Shows only on a terminal, and only once the work has proved long.
-fn progress_bar(bytes: Option<u64>) -> Progress {
+/// Shows only on a terminal, and only once the work has proved long. Warnings are printed above it.
+fn progress_bar(bytes: Option<u64>) -> (Progress, Warn) {
     let template = match bytes {
         Some(_) => "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left",
         None => "{spinner} {bytes}, {bytes_per_sec}",
@@ -58,10 +60,16 @@ fn progress_bar(bytes: Option<u64>) -> Progress {
         .with_style(ProgressStyle::with_template(template).expect("the template is valid"))
         .with_finish(ProgressFinish::AndClear);
     let (started, shown) = (Instant::now(), std::sync::Once::new());
-    Arc::new(move |read| {
+    let while_shown = bar.downgrade();
+    let warn = Arc::new(move |warning: &str| {
+        let say = || super::say(format_args!("warning: {warning}"));
+        while_shown.upgrade().map_or_else(say, |bar| bar.suspend(say));
+    });
+    let progress = Arc::new(move |read: u64| {
         if started.elapsed() > Duration::from_millis(400) {
             shown.call_once(|| bar.set_draw_target(ProgressDrawTarget::stderr()));
         }
         bar.inc(read);
-    })
+    });
+    (progress, warn)
 }

@@ -2,7 +2,7 @@
 
 use super::scan::Scan;
 use super::{AsInput, Keep, Needs, ReadOptions, inputs};
-use crate::check::{Checked, Findings, Kind, examine};
+use crate::checks::{Checked, Findings, Kind, examine};
 use crate::records::Role;
 use crate::{AcceptOptions, Cause, Error, Fault, OnInvalid, Result, SelectOptions, Wording};
 

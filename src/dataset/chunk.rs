@@ -4,7 +4,7 @@ use super::scan::Scan;
 use crate::base::batch::Span;
 use crate::base::place::At;
 use crate::base::text::excerpt;
-use crate::check::{Evidence, Response, TrialRecord, Values};
+use crate::checks::{Evidence, Response, TrialRecord, Values};
 use crate::ops::score::{changed, reference};
 use crate::records::{Judged, Labels, Name, Needs, Packed, Reader, Role};
 use crate::{Cause, Error, Fault, Gaps, HostBatch, OnInvalid, Options, Place, Result, Setting, Status};

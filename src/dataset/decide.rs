@@ -1,6 +1,6 @@
 //! Selection and acceptance for what was read, with errors that name the records' places.
 
-use crate::check::{Response, TrialRecord};
+use crate::checks::{Response, TrialRecord};
 use crate::{AcceptOptions, Candidate, Decision, Error, Occurrence, Result, SelectOptions, TurnId};
 use crate::{accept_trials, select_frontier};
 

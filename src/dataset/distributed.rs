@@ -4,7 +4,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::scan::Scan;
 use super::{AsInput, Input, ReadOptions};
-use crate::check::{Evidence, Response};
+use crate::checks::{Evidence, Response};
 use crate::records::{Extent, Labels, Role, TokenIds};
 use crate::{Error, Place, Result, Status};
 

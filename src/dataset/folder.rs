@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::base::place::Place;
-use crate::check::TrialRecord;
+use crate::checks::TrialRecord;
 use crate::formats::{Input, display_name};
 use crate::records::Name;
 use crate::{AcceptOptions, Decision, Error, Result, SelectOptions, TurnId};

@@ -18,7 +18,7 @@ use scan::Scan;
 pub use scan::holds_trials;
 use table::Table;
 
-use crate::check::{Keep, Kind, Response, TrialRecord};
+use crate::checks::{Keep, Kind, Response, TrialRecord};
 use crate::formats::{AsInput, Cancel, Input, Progress, Warn, Watch};
 use crate::records::{Fields, Needs, Role};
 use crate::{Cause, Options, Place, Result};

@@ -8,7 +8,7 @@ use super::decide::id;
 use super::prompts::{self, Prompts};
 use super::{AsInput, Keep, Needs, ReadOptions, Table};
 use crate::base::text::{push_json, push_key};
-use crate::check::{Response, TrialRecord};
+use crate::checks::{Response, TrialRecord};
 use crate::formats::json;
 use crate::{AcceptOptions, Decision, PoolEntry, Result, TurnId};
 

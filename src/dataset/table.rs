@@ -7,10 +7,12 @@ use serde::{Deserialize, Serialize};
 use super::decide::{self, locate, occurrences};
 use super::pool::PoolRow;
 use super::{AsInput, ReadOptions, scan_rollouts, unguarded_trials};
-use crate::check::{Response, TrialRecord, refusal};
+use crate::checks::{Response, TrialRecord, refusal, warnings};
 use crate::method::turns::Turns;
 use crate::records::Needs;
-use crate::{AcceptOptions, Candidate, Decision, Error, Ineligible, Occurrence, PoolEntry, Result, SelectOptions};
+use crate::{
+    AcceptOptions, Candidate, Decision, Error, Ineligible, Occurrence, Place, PoolEntry, Result, SelectOptions,
+};
 use crate::{ineligibility, select_frontier, training_pool};
 
 /// A batch that has been scored once and has passed the guard: its rollouts, and any trials that start from them.
@@ -72,7 +74,8 @@ impl Table {
 
     /// Runs the guard over responses and trials that were scored apart, with [`Needs::Ids`] or more.
     pub fn new(rollouts: Vec<Response>, trials: Vec<TrialRecord>, options: &ReadOptions) -> Result<Self> {
-        Self { rollouts: Arc::new(rollouts), trials, has_evidence: options.needs > Needs::Scores }.guarded(options)
+        let table = Self { rollouts: Arc::new(rollouts), trials, has_evidence: options.needs > Needs::Scores };
+        table.guarded(options, |_| true)
     }
 
     /// A table to look at. The report lists the guard's faults, and does not stop on them.
@@ -89,12 +92,18 @@ impl Table {
 
     /// As [`Table::with_trials`], for trials that have already been read with [`Needs::Ids`].
     pub fn with_scored_trials(&self, trials: Vec<TrialRecord>, options: &ReadOptions) -> Result<Self> {
-        Self { rollouts: self.rollouts.clone(), trials, has_evidence: self.has_evidence }.guarded(options)
+        let table = Self { rollouts: self.rollouts.clone(), trials, has_evidence: self.has_evidence };
+        // The warnings about the rollouts were given when those were read.
+        table.guarded(options, |place| place.part.is_some())
     }
 
-    fn guarded(self, options: &ReadOptions) -> Result<Self> {
+    /// Runs the guard, and gives those of its warnings whose place `is_news`. Allowing a fault silences no warning.
+    fn guarded(self, options: &ReadOptions, is_news: fn(&Place) -> bool) -> Result<Self> {
         if self.has_evidence {
             refuse_suspect(&self.rollouts, &self.trials, options)?;
+            for warning in warnings(&self.rollouts, &self.trials).iter().filter(|warning| is_news(&warning.place)) {
+                options.watch().warn(warning);
+            }
         }
         Ok(self)
     }
