@@ -6,21 +6,31 @@ use numpy::{PyArray1, PyArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::{PyBool, PyFloat, PyList, PyString};
+use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString};
 
 use crate::array::{Array, dtype_name};
 use crate::error::OrRaise;
 use crate::route::stream_of;
 
 /// A Python object as the readers' rules take a field's value.
+#[inline]
 pub fn value_of<'a>(object: &'a Bound<PyAny>) -> Value<'a> {
+    // Most labels are ints and bools. Comparing types is far quicker than a cast that fails.
+    if object.is_exact_instance_of::<PyInt>() {
+        return object.extract::<i64>().map_or_else(|_| value_of_any(object), |integer| Value::Integer(integer.into()));
+    }
+    if object.is_exact_instance_of::<PyBool>() {
+        return Value::Bool(object.is(PyBool::new(object.py(), true)));
+    }
+    value_of_any(object)
+}
+
+fn value_of_any<'a>(object: &'a Bound<PyAny>) -> Value<'a> {
     let other = Value::Nested("".into());
     if object.is_none() {
         Value::Null
     } else if let Ok(text) = object.cast::<PyString>() {
         text.to_cow().map_or(other, Value::Text)
-    } else if let Ok(flag) = object.cast::<PyBool>() {
-        Value::Bool(flag.is_true())
     } else if let Ok(float) = object.cast::<PyFloat>() {
         Value::from_float(float.value(), f64::MANTISSA_DIGITS)
     } else if let Ok(integer) = object.extract::<i64>().map(i128::from).or_else(|_| object.extract()) {

@@ -14,14 +14,16 @@ enum Numbers {
 
 impl Numbers {
     /// Adds a bool, an int or a float of Python's own. `None` if it is anything else, or a bool among numbers.
+    #[inline]
     fn push(&mut self, entry: &Bound<PyAny>) -> Option<()> {
-        if let Ok(float) = entry.cast::<PyFloat>() {
-            self.floats()?.push(float.value());
-        } else if let Ok(flag) = entry.cast::<PyBool>() {
+        // Comparing types is far quicker than a cast that fails.
+        if entry.is_exact_instance_of::<PyFloat>() {
+            self.floats()?.push(entry.cast_exact::<PyFloat>().ok()?.value());
+        } else if entry.is_exact_instance_of::<PyBool>() {
             let Self::Flags(flags) = self else { return None };
-            flags.push(flag.is_true());
+            flags.push(entry.cast_exact::<PyBool>().ok()?.is_true());
         } else {
-            let integer: i64 = entry.cast::<PyInt>().ok()?.extract().ok()?;
+            let integer: i64 = entry.is_exact_instance_of::<PyInt>().then(|| entry.extract())?.ok()?;
             match self {
                 Self::Integers(integers) => integers.push(integer),
                 Self::Flags(flags) if flags.is_empty() => *self = Self::Integers(vec![integer]),

@@ -161,10 +161,14 @@ def test_a_warning_reaches_the_user_of_the_command_and_of_python(make, words, tm
         assert [warning.filename for warning in caught] == [__file__]
 
 
-def test_a_warning_reaches_the_user_of_the_loop_and_of_ray(tmp_path, ray):
+def test_a_warning_reaches_the_user_of_the_loop(tmp_path):
     rows = read_lines(all_zeros(tmp_path))
     with pytest.warns(fo.DataWarning, match=ZEROS):
         loop_over(rows)
+
+
+def test_a_warning_reaches_the_user_of_ray(tmp_path, ray):
+    rows = read_lines(all_zeros(tmp_path))
     on_ray = pytest.importorskip("frontier_opd.ray")
     with pytest.warns(fo.DataWarning, match=ZEROS):
         on_ray.gather(on_ray.response_scores(ray.data.from_arrow(table(rows))))
