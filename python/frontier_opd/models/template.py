@@ -36,7 +36,8 @@ class Template:
         self._tokenizer, self._codec, self._variables = tokenizer, codec, variables
         # Some tokenizers do not flag their template's tokens as special. DeepSeek's role markers are among those.
         source = str(tokenizer.chat_template)
-        self._control = Markers([*codec.special.texts, *(text for text in codec.added.values() if text in source)])
+        written = [text for text in codec.added.values() if text in source and not text.strip().isalnum()]
+        self._control = Markers([*codec.special.texts, *written])
         self._escape_observation = lru_cache(4096)(self._control.escape)
 
         header = self._try(_ASKED).partition(_QUESTION)[2]
@@ -70,7 +71,8 @@ class Template:
         headers, texts = parts[1::2], parts[2::2]
         # Responses are matched from the end, since a prompt may start with examples or drop the oldest turns.
         responses = dict(zip(reversed(range(len(texts) - 1)), reversed(past), strict=False))
-        followers = (*map(self._codec.decode, [ends.closing, *zip(ends.ids)]), *self.tails[1].split()[:1])
+        closings = [ends.closing, *((token,) for token in ends.ids)]
+        followers = (*map(self._codec.decode, closings), *self.tails[1].split()[:1])
 
         prompt: list[int] = []
         pending, is_one_turn = parts[0], True
