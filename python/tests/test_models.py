@@ -134,6 +134,11 @@ def test_a_template_that_takes_only_some_conversations_still_works():
     assert model.tokenizer.decode(model.prompt_ids(openings(1))[0]).startswith("<s>system\ngo<end>")
 
 
+def test_a_token_that_also_closes_the_reasoning_does_not_end_a_response():
+    in_parts = tiny.template("('<s>final ' if m.role == 'assistant' else '') + m.content")
+    assert ready(template=in_parts)._ends.ids == [0] and ready()._ends.ids == [tiny.END, 0]
+
+
 def test_template_variables_reach_the_template():
     model = TransformersModel(make_model(), make_tokenizer(tiny.template(start="mood")), template={"mood": "calm"})
     assert model.tokenizer.decode(model.prompt_ids(openings(1))[0]).endswith("calm")
@@ -392,3 +397,44 @@ def test_a_model_that_has_diverged_is_refused():
     model.model.lm_head.weight.data[7] = torch.nan
     with pytest.raises(ValueError, match="logits hold NaN"):
         model.respond(openings(1))
+
+
+def run(student, teacher, environment=Counting, **options):
+    options = Options(**{"trajectories": 2, "max_turns": 5, "budget": 1, "allow_suspect": True, **options})
+    return BridgeLoop(environment, student, teacher, tasks=[0, 1], options=options).run()
+
+
+def test_a_seeded_run_does_not_depend_on_its_batch_size():
+    pools = [run(ready(seed=3), ready(weights=1, seed=4), batch_size=size).pool for size in (1, 4)]
+    assert [row["token_ids"] for row in pools[0]] == [row["token_ids"] for row in pools[1]]
+
+
+def test_only_the_episodes_that_outgrow_the_teacher_end_early():
+    class LongForOneTask(Counting):
+        def reset(self, task):
+            self.observation = "hall " * (1 + 50 * task)
+            return super().reset(task)
+
+        def step(self, action):
+            return replace(super().step(action), observation=self.observation)
+
+    result = run(ready(), ready(weights=1, context_tokens=220), LongForOneTask)
+    turns = Counter(row["task"] for row in result.rollouts)
+    assert turns[0] == 10 and 0 < turns[1] < 10 and result.metrics()["episodes/context_full"] == 2
+    assert all(len(row["student_prompt_ids"]) + len(row["token_ids"]) <= 220 for row in result.pool)
+
+
+def test_ranking_by_the_exact_kl_reads_no_token_again():
+    results = [
+        run(ready(seed=3), ready(weights=1), budget=0, batch_size=1, rank_by=rank_by)
+        for rank_by in ("disagreement", "reverse_kl")
+    ]
+    for side in ("tokens_read/student", "tokens_read/teacher"):
+        # One token shows that the model does nothing to its logits after the output layer.
+        assert results[1].metrics()[side] == results[0].metrics()[side] + 1
+    row = results[1].rollouts[-1]
+    ids, known = torch.tensor([[*row["student_prompt_ids"], *row["token_ids"]]]), len(make_tokenizer())
+    student, teacher = (
+        make_model(seed=seed)(ids).logits[0, -len(row["token_ids"]) - 1 : -1, :known].log_softmax(1) for seed in (0, 1)
+    )
+    assert row["reverse_kl"] == pytest.approx((student.exp() * (student - teacher)).sum(1).mean().item(), abs=1e-3)

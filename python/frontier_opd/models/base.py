@@ -114,7 +114,10 @@ class TokenModel(ABC):
         else:
             stop_list = list(map(operator.index, settings.end_ids))
         tails = () if self._template is None else self._template.tails
-        self._ends = Ends(self._codec, stop_list, tails, settings.stop, is_given=settings.end_ids is not None)
+        has_parts = self._template is not None and self._template.has_parts
+        self._ends = Ends(
+            self._codec, stop_list, tails, settings.stop, is_given=settings.end_ids is not None, has_parts=has_parts
+        )
         if settings.choices is not None and not self._ends.closing:
             raise ValueError(UNCLEAR)
 

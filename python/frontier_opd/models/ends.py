@@ -22,16 +22,24 @@ class Ends:
         tails: What the template writes after a conversation's last response, and after an earlier one.
         stop_strings: The user's.
         is_given: The stop list is the user's, so nothing is added to it.
+        has_parts: The template's closing token may also end a part of a response, such as its reasoning.
     """
 
     def __init__(
-        self, codec: Codec, stop_list: Sequence[int], tails: Sequence[str], stop_strings: Sequence[str], is_given: bool
+        self,
+        codec: Codec,
+        stop_list: Sequence[int],
+        tails: Sequence[str],
+        stop_strings: Sequence[str],
+        *,
+        is_given: bool,
+        has_parts: bool,
     ) -> None:
         self._codec, self._stop_strings = codec, stop_strings
         # A token holds at least one byte. One more token keeps the leading space of the first.
         self._tokens_in_a_stop_string = max((len(string.encode()) + 1 for string in stop_strings), default=0)
         runs = [list(takewhile(codec.added.__contains__, codec.encode(tail.lstrip()))) for tail in tails]
-        self.closing = _find_closing(runs, stop_list, is_given)
+        self.closing = _find_closing(runs, stop_list, is_given, has_parts)
         """The tokens with which the model closes a plain answer. There are none where that is unclear."""
         self.ids = list(dict.fromkeys([*self.closing[-1:], *stop_list]))
         """Each of these tokens ends a response."""
@@ -63,7 +71,9 @@ class Ends:
         return text[: min((text.index(string) for string in self._stop_strings if string in text), default=None)]
 
 
-def _find_closing(runs: Sequence[list[int]], stop_list: Sequence[int], is_given: bool) -> tuple[int, ...]:
+def _find_closing(
+    runs: Sequence[list[int]], stop_list: Sequence[int], is_given: bool, has_parts: bool
+) -> tuple[int, ...]:
     """Choose from the runs of control tokens that the template writes after a response.
 
     The first token of a run need not stop the model. gpt-oss ends its reasoning with the `<|end|>` that also closes
@@ -76,6 +86,9 @@ def _find_closing(runs: Sequence[list[int]], stop_list: Sequence[int], is_given:
                 return tuple(run[:length])
     if is_given or not any(runs):
         return tuple(stop_list[:1])
-    # A base model lists only the end of a document. Its template is clear if one token closes every response.
     after_last, after_earlier = runs
-    return tuple(after_last) if after_last == after_earlier[:1] else ()
+    if after_last != after_earlier[:1]:
+        return ()
+    # One token closes every response, and the model does not list it. Where that token also closes the reasoning, the
+    # list is right. Otherwise this is a base model, which lists only the end of a document.
+    return tuple(stop_list[:1] if has_parts else after_last)

@@ -59,6 +59,11 @@ class Template:
             # A response that starts with the opening's first marker has opened itself in another way.
             self._needless_opening = re.compile(rf"{re.escape(opening)}(?=\s*{re.escape(first_marker[0])})")
 
+    @property
+    def has_parts(self) -> bool:
+        """Whether a response may have several parts, each with an opening and a closing token, such as reasoning."""
+        return bool(self._opening)
+
     def prompt_ids(self, messages: Sequence[Message], past: Sequence[Response], ends: Ends) -> list[int]:
         """Apply the template, and keep the ids that were sampled for the `past` responses.
 
