@@ -2,7 +2,7 @@
 
     python tests/right/fresh.py FOLDER SEED && python tests/right/rates.py FOLDER
 
-It takes three minutes on one core. After a threshold has been changed to suit one seed's data, measure with another.
+It takes four minutes on one core. After a threshold has been changed to suit one seed's data, measure with another.
 """
 
 import gzip
