@@ -67,7 +67,8 @@ def report(
     The last five arguments are those of `read_rollouts`.
 
     Args:
-        rollouts: What `read_rollouts` takes; or a loop's folder or result; or several of those, as the steps of a run.
+        rollouts: What `read_rollouts` takes; or a loop's folder or result; or several of those, as the steps of a run;
+            or a folder that holds a run's steps, and perhaps its `metrics.jsonl`.
         trials: What `read_trials` takes. A folder or a result has its own.
         output: Where to write the page too. It is replaced only on success.
         text: Puts the chosen states' observations, actions and tokens in the page.
@@ -93,7 +94,7 @@ def report(
         raise TypeError("give either the loop's folders and results, which have their own trials, or other data")
     # Names that differ only in their numbers are sorted, which would put a result among folders such as step-010.
     word = "result" if any(isinstance(run, (str, os.PathLike)) for run in runs) else "step"
-    steps = [_step(run, f"{word}-{number}", reading) for number, run in enumerate(runs)]
+    steps = [_step(run, f"{word}-{number}" if runs is given else "", reading) for number, run in enumerate(runs)]
     return _native.report(steps, reading, wishes)
 
 

@@ -166,7 +166,7 @@ pub struct Accept {
 
 #[derive(Args)]
 pub struct Report {
-    /// Rollouts and, if there are any, trials; or the loop's folders, as the steps of a run
+    /// Rollouts and, if there are any, trials; or the loop's folders, as the steps of a run; or a folder that holds those
     #[arg(required = true)]
     pub files: Vec<PathBuf>,
     /// The page to write. It is replaced only on success
@@ -196,6 +196,9 @@ pub struct Explain {
     /// The task to explain. By default, all
     #[arg(long, allow_hyphen_values = true)]
     pub task: Option<String>,
+    /// The task to explain, by its place among the rollouts' tasks, from 1
+    #[arg(long, value_name = "N", conflicts_with = "task")]
+    pub task_number: Option<usize>,
     /// Text for people, or a line of JSON for each state
     #[arg(long, default_value = "table")]
     pub format: Format,

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::io::{Fields, GivenRules, Input, Recorded, Table, holds_trials};
+use crate::report::steps_in;
 use crate::{AcceptOptions, Decision, Error, Result, SelectOptions};
 
 /// Whether a command reads trials.
@@ -11,7 +12,7 @@ pub enum Trials {
     None,
     Optional,
     Required,
-    /// Optional, and folders are the steps of a run, which may still be playing one.
+    /// Optional, and folders are the steps of a run, or hold them. The run may still be playing one.
     OfSteps,
 }
 
@@ -20,6 +21,8 @@ pub struct Given {
     /// All the rollouts, in the order given.
     pub rollouts: Vec<Input>,
     pub trials: Vec<Input>,
+    /// The `metrics.jsonl` of the run, if a run's folder is all that was given.
+    pub metrics: Option<PathBuf>,
     folders: Vec<Recorded>,
     has_files: bool,
     /// The loop's folders from which files were named one by one, and so without their rules.
@@ -41,13 +44,17 @@ impl Given {
         let mut given = Self::default();
         for (index, path) in paths.iter().enumerate() {
             if path != Path::new("-") && path.is_dir() {
-                let folder = Recorded::folder(path)?;
-                if folder.is_still_playing() && (wanted != Trials::OfSteps || paths.len() == 1) {
-                    return Err(folder.unfinished_error());
+                let (folders, metrics) =
+                    if wanted == Trials::OfSteps { steps_in(path)? } else { (vec![Recorded::folder(path)?], None) };
+                given.metrics = metrics.filter(|_| paths.len() == 1);
+                for folder in folders {
+                    if folder.is_still_playing() && wanted != Trials::OfSteps {
+                        return Err(folder.unfinished_error());
+                    }
+                    given.rollouts.extend_from_slice(&folder.rollouts);
+                    given.trials.extend(folder.trials.iter().filter(|_| wanted != Trials::None).cloned());
+                    given.folders.push(folder);
                 }
-                given.rollouts.extend_from_slice(&folder.rollouts);
-                given.trials.extend(folder.trials.iter().filter(|_| wanted != Trials::None).cloned());
-                given.folders.push(folder);
                 continue;
             }
             let is_last = index > 0 && index + 1 == paths.len();
@@ -63,6 +70,9 @@ impl Given {
                 given.bypassed.extend(Recorded::folder(folder).ok());
             }
         }
+        if let Some(playing) = given.folders.first().filter(|_| given.rollouts.is_empty()) {
+            return Err(playing.unfinished_error());
+        }
         if given.rollouts.is_empty() || (wanted == Trials::Required && given.trials.is_empty()) {
             return Err(Error::Argument(
                 "give the rollouts first, and then the trials; or a folder of the loop".into(),
@@ -73,7 +83,7 @@ impl Given {
 
     /// The files that will be read.
     pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        self.rollouts.iter().chain(&self.trials).filter_map(Input::path)
+        self.rollouts.iter().chain(&self.trials).filter_map(Input::path).chain(&self.metrics)
     }
 
     /// Whether the data is all from the loop, which was told to skip invalid responses.
@@ -116,10 +126,15 @@ impl Given {
         self.folders.iter().find(|folder| folder.unfinished).map_or(Ok(()), |folder| Err(folder.unfinished_error()))
     }
 
-    /// A sentence for the summary, if a run has not finished.
+    /// A sentence for the summary, if any run has not finished.
     pub fn unfinished(&self) -> String {
-        let first = self.folders.iter().find(|folder| folder.unfinished);
-        first.map_or(String::new(), |folder| format!(" The run in {} has not finished.", folder.name))
+        let names: Vec<&str> =
+            self.folders.iter().filter(|folder| folder.unfinished).map(|folder| &*folder.name).collect();
+        match names[..] {
+            [] => String::new(),
+            [name] => format!(" The run in {name} has not finished."),
+            _ => format!(" The runs in {} have not finished.", names.join(", ")),
+        }
     }
 
     /// A decision for each of the table's trials, which are these. A run's own acceptor keeps its gains.

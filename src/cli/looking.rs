@@ -7,6 +7,7 @@ use super::tally::Tally;
 use crate::base::text::counted;
 use crate::check::Finding;
 use crate::io::{Destination, Needs};
+use crate::report::explain::Asked;
 use crate::report::{StepsOptions, report_steps};
 use crate::{Error, Result};
 
@@ -26,7 +27,8 @@ pub fn report(args: &args::Report) -> Result<Done> {
     }
     let played = steps.iter().filter(|step| !step.is_still_playing()).count();
     let in_steps = if played > 1 { format!(" in {}", counted(played, "step")) } else { String::new() };
-    let (options, mut tally) = (StepsOptions { read, close: args.close, text: args.text }, Tally::default());
+    let options = StepsOptions { read, close: args.close, text: args.text, metrics: given.metrics.clone() };
+    let mut tally = Tally::default();
     let page = report_steps(steps, &options, |rollouts, trials| tally.add_batch(rollouts, trials))?;
     let read = tally.describe(options.read)?;
     destination.put(&page.html)?;
@@ -50,7 +52,8 @@ pub fn explain(args: &args::Explain) -> Result<Done> {
     if args.format == Format::Table {
         destination.expect_text("text for people")?;
     }
-    let found = crate::report::explain::explain(step, &read, args.task.as_deref())?;
+    let asked = args.task.as_deref().map(Asked::Named).or(args.task_number.map(Asked::Numbered));
+    let found = crate::report::explain::explain(step, &read, asked.unwrap_or(Asked::All))?;
     drop(read);
     destination.put(if args.format == Format::Table { &found.text } else { &found.lines })?;
     destination.commit()?;

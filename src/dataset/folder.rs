@@ -79,6 +79,8 @@ pub struct Recorded {
     pub trials: Vec<Input>,
     /// The rules to decide by.
     pub rules: GivenRules,
+    /// Those of `rules` that the caller gave, and not the loop.
+    pub(crate) overrides: GivenRules,
     pub(crate) skip_invalid: bool,
     pub(crate) unfinished: bool,
     /// The visits that a selector other than the method's chose.
@@ -278,7 +280,8 @@ impl Recorded {
 
     /// Lets `rules` override the loop's. Any rule of selection also sets aside the choice of the loop's own selector.
     pub fn overridden(self, rules: GivenRules) -> Self {
-        Self { rules: rules.or(self.rules), frontier: self.frontier.filter(|_| !rules.selects_anew()), ..self }
+        let frontier = self.frontier.filter(|_| !rules.selects_anew());
+        Self { rules: rules.or(self.rules), overrides: rules.or(self.overrides), frontier, ..self }
     }
 
     pub(crate) fn is_still_playing(&self) -> bool {

@@ -148,7 +148,9 @@ impl<'a> Decided<'a> {
         if !self.own_selector {
             for &row in rows.iter().filter(|&&row| self.reasons[row].is_none()) {
                 let rival = &self.visits[row];
-                if let Some(&place) = places.get(&rival.state).filter(|&&place| chosen[place].row != row) {
+                if let Some(&place) =
+                    places.get(&rival.state).filter(|&&place| !self.are_identical(chosen[place].row, row))
+                {
                     let slack = self.values[chosen[place].row] - self.values[row];
                     representative_slacks[place] = slack.min(representative_slacks[place]);
                 }
@@ -164,19 +166,30 @@ impl<'a> Decided<'a> {
         Task { name, rows, states, chosen: count, trials, lead, cut_slack, representative_slacks }
     }
 
+    /// Whether two rows hold the same response, as far as their scores tell. Scoring them again would move both alike,
+    /// so the choice between them is not a close one.
+    fn are_identical(&self, row: usize, other: usize) -> bool {
+        let scores = |row: usize| (self.values[row], self.rollouts[row].agreement, self.rollouts[row].tokens);
+        scores(row) == scores(other)
+    }
+
     /// Whether the chosen states' scores are their disagreement, and so on the same scale as the responses'.
     pub fn scores_are_disagreement(&self) -> bool {
         !self.own_selector && self.rank_by == RankBy::Disagreement
     }
 
-    /// How far a trial's gain is from the margin.
-    pub fn trial_slack(&self, trial: usize) -> f64 {
-        self.decisions[trial].gain.map_or(f64::INFINITY, |gain| (gain - self.options.accept.margin).abs())
+    /// How far a trial's gain is from the margin. A trial that only repeats its old window cannot turn.
+    pub fn trial_slack(&self, task: &Task, trial: usize) -> f64 {
+        let [old, new] = self.windows(task, trial);
+        self.decisions[trial]
+            .gain
+            .filter(|_| old != new)
+            .map_or(f64::INFINITY, |gain| (gain - self.options.accept.margin).abs())
     }
 
     /// The least change that would turn any of the task's decisions.
     pub fn least_slack(&self, task: &Task) -> f64 {
-        let trials = task.trials.iter().map(|&trial| self.trial_slack(trial));
+        let trials = task.trials.iter().map(|&trial| self.trial_slack(task, trial));
         trials.chain(task.representative_slacks.iter().copied()).fold(task.cut_slack, f64::min)
     }
 
@@ -189,7 +202,7 @@ impl<'a> Decided<'a> {
         for task in tasks {
             close.cuts += usize::from(self.is_close(task.cut_slack));
             close.representatives += task.representative_slacks.iter().filter(|&&slack| self.is_close(slack)).count();
-            close.trials += task.trials.iter().filter(|&&trial| self.is_close(self.trial_slack(trial))).count();
+            close.trials += task.trials.iter().filter(|&&trial| self.is_close(self.trial_slack(task, trial))).count();
         }
         close
     }

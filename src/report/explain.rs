@@ -1,21 +1,29 @@
 //! Says why each state of a frontier was chosen, and what came of it.
 
 use std::fmt::Write;
+use std::sync::Mutex;
 
+use hashbrown::HashMap;
 use serde_json::{Value, json};
 
 use super::decided::{Decided, Task};
 use super::numbers::shown;
 use super::step::{Extras, Step};
-use super::story::{Said, Story, Token};
+use super::story::{Story, Token};
 use super::{Recorded, ReportOptions};
 use crate::base::text::{counted, excerpt, printable, push_json};
 use crate::check::{Finding, suspect_faults};
-use crate::io::{ReadOptions, Response};
+use crate::io::{Name, ReadOptions, Response};
 use crate::{Error, Id, Result};
 
-/// How many tokens are named for a gap.
-const TOKENS: usize = 5;
+/// Which tasks to explain.
+#[derive(Clone, Copy)]
+pub(crate) enum Asked<'a> {
+    All,
+    Named(&'a str),
+    /// The task that is this one to appear in the rollouts, counted from 1.
+    Numbered(usize),
+}
 
 /// One batch's frontier, explained.
 pub(crate) struct Explanation {
@@ -28,16 +36,32 @@ pub(crate) struct Explanation {
     pub faults: Vec<Finding>,
 }
 
-/// Explains the task of this name, or every task.
-pub(crate) fn explain(recorded: &Recorded, read: &ReadOptions, task: Option<&str>) -> Result<Explanation> {
-    let is_asked = |id: Id| task.is_none_or(|name| id.as_str().map_or_else(|| id.to_string() == name, |id| id == name));
-    let wanted = |response: &Response| response.labels.task.as_ref().is_some_and(|task| is_asked(task.id()));
+/// Explains the tasks that are asked for. Only their text is held in memory.
+pub(crate) fn explain(recorded: &Recorded, read: &ReadOptions, tasks: Asked) -> Result<Explanation> {
+    let numbers: Mutex<HashMap<Name, usize>> = Mutex::default();
+    let wanted = |response: &Response| match (tasks, &response.labels.task) {
+        (Asked::Named(name), Some(task)) => {
+            task.id().as_str().map_or_else(|| task.id().to_string() == name, |id| id == name)
+        }
+        (Asked::Numbered(number), Some(task)) => {
+            // Responses come in order, so a task that has not been seen takes the next number.
+            let mut numbers = numbers.lock().expect("nothing here panics");
+            let next = numbers.len() + 1;
+            *numbers.entry(task.clone()).or_insert(next) == number
+        }
+        _ => true,
+    };
     let step = Step::read(recorded, read, Extras { text: Some(&wanted), success: false })?;
     let options = ReportOptions { select: recorded.rules.select(), accept: recorded.rules.accept(), close: 0.0 };
     let batch = Decided::new(&step.table, options, recorded, &step.ranked_values)?;
-    let asked: Vec<&Task> = batch.tasks.iter().filter(|task| is_asked(task.name)).collect();
-    if let (Some(name), []) = (task, &asked[..]) {
-        return Err(no_such_task(name, &batch.tasks));
+    let asked: Vec<&Task> = batch.tasks.iter().filter(|task| step.texts.rollouts.contains_key(&task.rows[0])).collect();
+    match tasks {
+        Asked::Named(name) if asked.is_empty() => return Err(no_such_task(name, &batch.tasks)),
+        Asked::Numbered(number) if asked.is_empty() => {
+            let count = counted(batch.tasks.len(), "task");
+            return Err(Error::Argument(format!("there is no task number {number}: the rollouts have {count}")));
+        }
+        _ => {}
     }
     let (mut text, mut lines, mut states) = (String::new(), String::new(), 0);
     for task in &asked {
@@ -51,6 +75,7 @@ pub(crate) fn explain(recorded: &Recorded, read: &ReadOptions, task: Option<&str
             lines.push('\n');
             states += 1;
         }
+        text.extend(first_left_out(task));
     }
     Ok(Explanation { text, lines, states, tasks: asked.len(), faults: suspect_faults(batch.rollouts, batch.trials) })
 }
@@ -69,15 +94,11 @@ fn plain(id: Id) -> String {
     id.as_str().map_or_else(|| id.to_string(), |text| printable(text).into_owned())
 }
 
-/// The tokens that move the response's disagreement most in the way that it points, largest first.
-fn largest_gaps(said: &Said) -> Vec<(usize, &Token, f64)> {
-    let scored = said.tokens.iter().enumerate().filter_map(|(position, token)| Some((position, token, token.gap?)));
-    let mut gaps: Vec<_> = scored.collect();
-    let sign = gaps.iter().map(|&(_, _, gap)| gap).sum::<f64>().signum();
-    gaps.retain(|&(_, _, gap)| sign * gap > 0.0);
-    gaps.sort_by(|(_, _, a), (_, _, b)| b.abs().total_cmp(&a.abs()));
-    gaps.truncate(TOKENS);
-    gaps
+/// A paragraph on the best state that was not chosen, if there is one.
+fn first_left_out(task: &Task) -> Option<String> {
+    let state = task.states.get(task.chosen)?;
+    let behind = task.lead.map_or(String::new(), |lead| format!(", {} below the last state chosen", shown(lead)));
+    Some(format!("First left out: {}\n   score {}{behind}\n\n", plain(state.state), shown(state.score)))
 }
 
 fn paragraph(batch: &Decided, Story { state, student, trials }: &Story) -> String {
@@ -103,7 +124,7 @@ fn paragraph(batch: &Decided, Story { state, student, trials }: &Story) -> Strin
     entry("Student", student.action.as_deref());
     let response = &batch.rollouts[state.row];
     let mut gaps = format!("{} a token, over {}", shown(response.disagreement), counted(response.tokens, "token"));
-    for (_, token, gap) in largest_gaps(student) {
+    for (_, token, gap) in student.largest_gaps() {
         let (student, teacher, text) = (shown(token.student_logp), shown(token.teacher_logp), &token.text);
         let _ = write!(gaps, "\n{:>7}  {text:?}  (student {student}, teacher {teacher})", shown(gap));
     }
@@ -137,7 +158,7 @@ fn line(batch: &Decided, Story { state, student, trials }: &Story) -> Value {
     let mut line = json!(state);
     line["observation"] = json!(student.observation);
     line["action"] = json!(student.action);
-    line["largest_gaps"] = largest_gaps(student).into_iter().map(token).collect();
+    line["largest_gaps"] = student.largest_gaps().into_iter().map(token).collect();
     line["trials"] = trials.collect();
     line
 }

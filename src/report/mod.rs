@@ -12,10 +12,12 @@
 //! # Ok::<(), frontier_opd::Error>(())
 //! ```
 
+mod command;
 mod decided;
 mod drawing;
 #[cfg(feature = "cli")]
 pub(crate) mod explain;
+mod metrics;
 mod names;
 mod numbers;
 mod page;
@@ -25,10 +27,10 @@ mod story;
 mod totals;
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use decided::Decided;
-use page::Page;
+use page::{Details, Page};
 use step::{Extras, Step};
 
 use crate::base::text::counted;
@@ -63,11 +65,13 @@ pub struct StepsOptions {
     pub close: f64,
     /// Puts the observations, actions and tokens of the chosen states in the page.
     pub text: bool,
+    /// The run's own `metrics.jsonl`, whose numbers are charted too.
+    pub metrics: Option<PathBuf>,
 }
 
 impl Default for StepsOptions {
     fn default() -> Self {
-        Self { read: ReadOptions::default(), close: ReportOptions::default().close, text: false }
+        Self { read: ReadOptions::default(), close: ReportOptions::default().close, text: false, metrics: None }
     }
 }
 
@@ -86,16 +90,16 @@ pub struct Report {
 
 /// Selects, judges and draws. The rollouts must have been read with [`Needs::States`](crate::io::Needs::States).
 pub fn report(rollouts: &[Response], trials: &[TrialRecord], options: &ReportOptions) -> Result<Report> {
-    let mut page = Page::new(&[String::new()]).expect("one step fits");
+    let mut page = Page::new(&[String::new()], None).expect("one step fits");
     let table = Table::unguarded(rollouts.to_vec(), trials.to_vec());
-    page.add(&Decided::new(&table, *options, &Recorded::default(), &[])?, &Default::default(), &[]);
+    page.add(&Decided::new(&table, *options, &Recorded::default(), &[])?, &Details::default());
     Ok(page.finish())
 }
 
 /// Reads and draws one batch, or several as the steps of a run. Only one is in memory at a time.
 ///
-/// Steps whose names differ only in their numbers are put in the order of those. One that the loop is still playing
-/// is left out. `each` sees every step that is read.
+/// Steps whose names differ only in their numbers are put in the order of those. One that has not finished is
+/// marked, and kept out of the charts. `each` sees every step that is read.
 ///
 /// ```
 /// use frontier_opd::io::Recorded;
@@ -113,21 +117,47 @@ pub fn report_steps(
     if let Some(first) = steps.first().filter(|_| steps.iter().all(Recorded::is_still_playing)) {
         return Err(first.unfinished_error());
     }
-    steps.retain(|step| !step.is_still_playing());
     sort_steps(&mut steps);
     let too_many =
         || Error::Argument(format!("{} do not fit in one page: give every tenth", counted(steps.len(), "step")));
-    let mut page = Page::new(&step_names(&steps)?).ok_or_else(too_many)?;
-    let extras = Extras { text: options.text.then_some(&|_| true), success: steps.len() > 1 };
-    for recorded in &steps {
+    let names = step_names(&steps)?;
+    let metrics = options.metrics.as_deref().map(metrics::charts).transpose()?;
+    let mut page = Page::new(&names, metrics).ok_or_else(too_many)?;
+    let extras = Extras { text: options.text.then_some(&|_| true), success: page.is_run() };
+    for (recorded, name) in steps.iter().zip(&names) {
+        if recorded.is_still_playing() {
+            page.add_playing();
+            continue;
+        }
         let step = Step::read(recorded, &options.read, extras)?;
         let rules =
             ReportOptions { select: recorded.rules.select(), accept: recorded.rules.accept(), close: options.close };
+        let explain = command::explain_arguments(recorded, name, &options.read);
+        let details = Details { texts: step.texts, success: step.success, unfinished: recorded.unfinished, explain };
         let decided = Decided::new(&step.table, rules, recorded, &step.ranked_values)?;
-        page.add(&decided, &step.texts, &step.success);
+        page.add(&decided, &details);
         each(step.table.rollouts(), step.table.trials());
     }
     Ok(page.finish())
+}
+
+/// The steps that `folder` stands for, and the `metrics.jsonl` beside them if there is one.
+///
+/// A folder of the loop is one step. A folder that holds such folders is a run, and they are its steps.
+pub fn steps_in(folder: &Path) -> Result<(Vec<Recorded>, Option<PathBuf>)> {
+    let is_step = |path: &Path| ["run.json", "rollouts.jsonl"].iter().any(|name| path.join(name).is_file());
+    let mut inside: Vec<PathBuf> = Vec::new();
+    if !is_step(folder) {
+        let listing = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        inside = listing.map_err(|source| Error::Io { path: folder.display().to_string(), source })?;
+        inside.retain(|path| is_step(path));
+        inside.sort();
+    }
+    if inside.is_empty() {
+        return Ok((vec![Recorded::folder(folder)?], None));
+    }
+    let steps = inside.iter().map(|path| Recorded::folder(path)).collect::<Result<_>>()?;
+    Ok((steps, Some(folder.join("metrics.jsonl")).filter(|path| path.is_file())))
 }
 
 /// As little of the end of each step's path as tells the steps apart. A page gets passed around, and the rest of a path
@@ -141,7 +171,6 @@ fn step_names(steps: &[Recorded]) -> Result<Vec<String>> {
     }
     match paths.len() {
         0 => Err(Error::Argument("there are no steps to report on".into())),
-        1 => Ok(vec![String::new()]),
         count => {
             let ends = |parts| paths.iter().map(|path| path[path.len().saturating_sub(parts)..].join("/")).collect();
             let distinct = |names: &Vec<String>| names.iter().collect::<HashSet<_>>().len() == count;

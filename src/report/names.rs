@@ -3,10 +3,15 @@
 use hashbrown::HashMap;
 use serde::Serialize;
 
+use super::decided::{Decided, Task};
+use super::story::Texts;
 use crate::Id;
 use crate::base::text::printable;
 
-const MOST: usize = 100;
+const MOST_CHARACTERS: usize = 100;
+/// A state whose id is a hash is named by this many characters of its observation, and this many digits of the hash.
+const OBSERVATION_CHARACTERS: usize = 60;
+const HASH_DIGITS: usize = 6;
 
 /// A task's name in the page. names.js finds it by this.
 #[derive(Clone, Serialize)]
@@ -19,12 +24,14 @@ pub(super) struct TaskName {
 
 /// What the page calls each of a set of ids.
 pub(super) struct Names<'a> {
-    shortened: HashMap<&'a str, String>,
+    /// The ids that are not shown as they are.
+    replaced: HashMap<&'a str, String>,
 }
 
 impl<'a> Names<'a> {
     pub fn new(ids: impl Iterator<Item = Id<'a>>) -> Self {
-        let mut long: Vec<&str> = ids.filter_map(Id::as_str).filter(|id| id.chars().nth(MOST).is_some()).collect();
+        let mut long: Vec<&str> =
+            ids.filter_map(Id::as_str).filter(|id| id.chars().nth(MOST_CHARACTERS).is_some()).collect();
         long.sort_unstable();
         long.dedup();
         let shared = |a: &str, b: &str| a.chars().zip(b.chars()).take_while(|(a, b)| a == b).count();
@@ -35,12 +42,27 @@ impl<'a> Names<'a> {
             let common = if long.len() > 1 { shared(long[0], long[long.len() - 1]) } else { 0 };
             (id, shorten(id, common, unique_from))
         };
-        Self { shortened: long.iter().enumerate().map(name).collect() }
+        Self { replaced: long.iter().enumerate().map(name).collect() }
+    }
+
+    /// The names of a task's states. One whose id is a hash goes by its observation, if the text was kept.
+    pub fn of_states(batch: &Decided<'a>, task: &Task, texts: &Texts) -> Self {
+        let mut names = Self::new(task.rows.iter().map(|&row| batch.visits[row].state));
+        // The rows go backwards, so that a state ends up with the observation of its first visit.
+        for &row in task.rows.iter().rev() {
+            let observation = texts.rollouts.get(&row).and_then(|said| said.observation.as_deref());
+            if let Some((state, observation)) = batch.visits[row].state.as_str().zip(observation)
+                && let Some(digits) = hash_digits(state)
+            {
+                names.replaced.insert(state, format!("{} ({})", start_of(observation), &digits[..HASH_DIGITS]));
+            }
+        }
+        names
     }
 
     pub fn of(&self, id: Id) -> String {
         match id.as_str() {
-            Some(text) => printable(self.shortened.get(text).map_or(text, String::as_str)).into_owned(),
+            Some(text) => printable(self.replaced.get(text).map_or(text, String::as_str)).into_owned(),
             None => id.to_string(),
         }
     }
@@ -54,16 +76,34 @@ impl<'a> Names<'a> {
     }
 }
 
-/// `id` from about where it leaves the `common` start of all the ids, and around where it leaves its last likeness.
+/// The hexadecimal digits of an id that is a hash, as `state_key` makes them or bare.
+fn hash_digits(id: &str) -> Option<&str> {
+    const FEWEST_DIGITS: usize = 16;
+    let digits = id.strip_prefix("v1:").unwrap_or(id);
+    (digits.len() >= FEWEST_DIGITS && digits.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(digits)
+}
+
+/// The start of an observation, on one line.
+fn start_of(observation: &str) -> String {
+    let mut characters = observation.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
+    let mut start: String = characters.by_ref().take(OBSERVATION_CHARACTERS).collect();
+    start.extend(characters.next().map(|_| '…'));
+    start
+}
+
+/// The parts of a long id that tell it from the others.
+///
+/// All the long ids share their first `common` characters, so the name starts just before those end. No other id shares
+/// more than `unique_from` characters with this one. If that place is too far on, the name's second half jumps to it.
 fn shorten(id: &str, common: usize, unique_from: usize) -> String {
     const CONTEXT: usize = 10;
     let id: Vec<char> = id.chars().collect();
-    let start = common.saturating_sub(CONTEXT).min(id.len() - MOST);
-    let kept = if unique_from + CONTEXT <= start + MOST || start + MOST == id.len() {
-        [start..start + MOST, 0..0]
+    let start = common.saturating_sub(CONTEXT).min(id.len() - MOST_CHARACTERS);
+    let kept = if unique_from + CONTEXT <= start + MOST_CHARACTERS || start + MOST_CHARACTERS == id.len() {
+        [start..start + MOST_CHARACTERS, 0..0]
     } else {
-        let second = (unique_from - CONTEXT).min(id.len() - MOST / 2);
-        [start..start + MOST / 2, second..second + MOST / 2]
+        let second = (unique_from - CONTEXT).min(id.len() - MOST_CHARACTERS / 2);
+        [start..start + MOST_CHARACTERS / 2, second..second + MOST_CHARACTERS / 2]
     };
     let (mut name, mut end) = (String::new(), 0);
     for part in kept.into_iter().filter(|part| !part.is_empty()) {

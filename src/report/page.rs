@@ -8,17 +8,28 @@ use super::Report;
 use super::decided::Decided;
 use super::drawing::{Drawing, listing};
 use super::names::Names;
-use super::run::{Stays, step_line};
+use super::run::{Choices, step_line, unfinished_line};
 use super::story::{Texts, meaning};
 use super::totals::totals;
-use crate::Verdict;
 use crate::base::text::push_json;
-use crate::check::{Finding, suspect_faults};
+use crate::check::{Finding, suspect_faults, unjudged_alignment, warnings};
+use crate::{Candidate, Verdict};
 
-/// The bytes for the steps. The rest of a page is under 0.2 MB.
-const BYTES: usize = 9_600_000;
+/// The bytes for the steps and the metrics. The rest of a page is under 0.2 MB.
+const DATA_BYTES: usize = 9_600_000;
 /// The most that a step's line in the table of the run can take, without its name.
 const LINE_BYTES: usize = 400;
+
+/// What the page shows of a step besides its decisions.
+#[derive(Default)]
+pub(super) struct Details {
+    pub texts: Texts,
+    /// Each response's `success`, or nothing.
+    pub success: Vec<Option<bool>>,
+    pub unfinished: bool,
+    /// The arguments with which `explain` reads the step, if it can.
+    pub explain: Option<Vec<String>>,
+}
 
 pub(super) struct Page {
     /// Each step's name, as JSON.
@@ -26,8 +37,12 @@ pub(super) struct Page {
     /// Each step so far, as JSON.
     steps: Vec<String>,
     /// The bytes left for the batches of the steps to come. Their lines are already paid for.
-    room: usize,
-    stays: Stays,
+    room_bytes: usize,
+    /// Whether the page opens on the overview of a run, and not on its only step.
+    is_run: bool,
+    /// The charts of the run's own metrics, as JSON.
+    metrics: String,
+    choices: Choices,
     meanings: BTreeMap<Verdict, &'static str>,
     tasks: usize,
     drawn: usize,
@@ -36,46 +51,68 @@ pub(super) struct Page {
 
 impl Page {
     /// None if the steps' names and lines alone would not fit.
-    pub fn new(names: &[String]) -> Option<Self> {
-        let names: Vec<String> = names.iter().map(embedded).collect();
-        let room = BYTES.checked_sub(names.iter().map(|name| name.len() + LINE_BYTES).sum())?;
-        let (steps, stays, meanings, faults) = Default::default();
-        Some(Self { names, steps, room, stays, meanings, tasks: 0, drawn: 0, faults })
+    pub fn new(names: &[String], metrics: Option<Value>) -> Option<Self> {
+        let is_run = names.len() > 1 || metrics.is_some();
+        let (names, metrics): (Vec<String>, _) = (names.iter().map(embedded).collect(), embedded(&metrics));
+        let line_bytes: usize = names.iter().map(|name| name.len() + LINE_BYTES).sum();
+        let room_bytes = DATA_BYTES.checked_sub(line_bytes + metrics.len())?;
+        let (steps, choices, meanings, faults) = Default::default();
+        Some(Self { names, steps, room_bytes, is_run, metrics, choices, meanings, tasks: 0, drawn: 0, faults })
+    }
+
+    pub fn is_run(&self) -> bool {
+        self.is_run
+    }
+
+    /// Adds the next step, whose rollouts the loop is still playing.
+    pub fn add_playing(&mut self) {
+        let mut line = unfinished_line();
+        line["playing"] = json!(true);
+        self.push(&line, "null");
     }
 
     /// Adds the next step. It may take an even share of the room, and what it leaves goes to the later ones.
-    pub fn add(&mut self, batch: &Decided, texts: &Texts, success: &[Option<bool>]) {
+    pub fn add(&mut self, batch: &Decided, details: &Details) {
         let (index, names) = (self.steps.len(), Names::new(batch.tasks.iter().map(|task| task.name)));
-        if self.names.len() > 1 {
-            self.stays.add(index, batch, &names);
+        if self.is_run && !details.unfinished {
+            self.choices.add(index, batch, &names, &details.texts);
         }
         self.meanings.extend(batch.decisions.iter().map(|decision| (decision.verdict, meaning(decision.verdict))));
         let faults = suspect_faults(batch.rollouts, batch.trials);
-        let mut line = step_line(batch, success, &self.stays);
-        line["faults"] = json!(faults.len());
+        let unjudged = if faults.is_empty() { unjudged_alignment(batch.rollouts) } else { None };
 
-        let share = self.room / (self.names.len() - index);
-        let (drawn, json) = self.batch(batch, &names, texts, &faults, share).unwrap_or((0, "null".into()));
-        self.room = self.room.saturating_sub(json.len());
-        self.steps.push(extended(&line, &[("name", &self.names[index]), ("batch", &json)]));
+        let mut line =
+            if details.unfinished { unfinished_line() } else { step_line(batch, &details.success, &self.choices) };
+        line["faults"] = json!(faults.len());
+        line["unjudged"] = json!(unjudged.is_some());
+
+        let warnings: Vec<String> = warnings(batch.rollouts, batch.trials).iter().map(ToString::to_string).collect();
+        let head = json!({"faults": faults, "unjudged": unjudged, "warnings": warnings, "explain": details.explain});
+        let share_bytes = self.room_bytes / (self.names.len() - index);
+        let (drawn, json) = self.batch(batch, &names, details, head, share_bytes).unwrap_or((0, "null".into()));
+        self.push(&line, &json);
         self.tasks += batch.tasks.len();
         self.drawn += drawn;
         self.faults.extend(faults);
     }
 
-    /// The number of tasks drawn and the batch's JSON, in at most `room` bytes. The closest decisions come first.
+    fn push(&mut self, line: &Value, batch_json: &str) {
+        self.room_bytes = self.room_bytes.saturating_sub(batch_json.len());
+        self.steps.push(extended(line, &[("name", &self.names[self.steps.len()]), ("batch", batch_json)]));
+    }
+
+    /// The number of tasks drawn, and the batch's JSON: `head`, and as much more as fits `room_bytes`.
+    /// The tasks with the closest decisions come first.
     fn batch(
         &self,
         batch: &Decided,
         names: &Names,
-        texts: &Texts,
-        faults: &[Finding],
-        room: usize,
+        details: &Details,
+        mut head: Value,
+        room_bytes: usize,
     ) -> Option<(usize, String)> {
         let super::ReportOptions { select, accept, close } = batch.options;
-        let head = json!({
-            "faults": faults,
-            "options": {
+        head["options"] = json!({
                 "budget": select.budget,
                 "bridgeHorizon": select.bridge_horizon,
                 "continuationHorizon": select.continuation_horizon,
@@ -85,10 +122,10 @@ impl Page {
                 "selector": batch.own_selector,
                 "acceptor": batch.own_acceptor,
                 "rankBy": batch.rank_by.words(),
-            },
-            "totals": totals(batch, (room / 500).clamp(10, 2000)),
         });
-        let mut left = room.checked_sub(embedded(&head).len() + 32)?;
+        let slider_stops = (room_bytes / 500).clamp(10, 2000);
+        head["totals"] = totals(batch, slider_stops);
+        let mut left = room_bytes.checked_sub(embedded(&head).len() + 32)?;
         // The list takes at most a third.
         let for_drawings = left - left / 3;
         let mut fits = |entry: Value, reserved: usize| {
@@ -101,15 +138,14 @@ impl Page {
         order.sort_by(|&a, &b| slacks[a].total_cmp(&slacks[b]));
         let list = |&task: &usize| listing(batch, task, names.of_task(batch.tasks[task].name));
         let listed: Vec<String> = order.iter().map_while(|task| fits(list(task), for_drawings)).collect();
-        let draw =
-            |&task: &usize| Drawing::new(batch, &batch.tasks[task]).json(texts, |state| self.stays.of(batch, state));
+        let stay = |state: &Candidate| self.choices.stay(batch, state).filter(|_| !details.unfinished);
+        let draw = |&task: &usize| Drawing::new(batch, &batch.tasks[task], &details.texts).json(stay);
         let drawn: Vec<String> = order[..listed.len()].iter().map_while(|task| fits(draw(task), 0)).collect();
         Some((drawn.len(), extended(&head, &[("listed", &array(&listed)), ("drawn", &array(&drawn))])))
     }
 
     pub fn finish(self) -> Report {
-        let head =
-            json!({"version": env!("CARGO_PKG_VERSION"), "meanings": self.meanings, "longest": self.stays.longest()});
+        let head = json!({"version": env!("CARGO_PKG_VERSION"), "meanings": self.meanings, "isRun": self.is_run, "choices": self.choices.json()});
         let scripts = [
             include_str!("page/dom.js"),
             include_str!("page/names.js"),
@@ -117,13 +153,14 @@ impl Page {
             include_str!("page/list.js"),
             include_str!("page/graph.js"),
             include_str!("page/task.js"),
+            include_str!("page/metrics.js"),
             include_str!("page/run.js"),
             include_str!("page/page.js"),
         ];
         let html = format!(
             include_str!("page/page.html"),
             style = include_str!("page/page.css"),
-            data = extended(&head, &[("steps", &array(&self.steps))]),
+            data = extended(&head, &[("metrics", &self.metrics), ("steps", &array(&self.steps))]),
             script = scripts.concat()
         );
         Report { html, tasks: self.tasks, drawn: self.drawn, faults: self.faults }

@@ -62,6 +62,19 @@ impl Said {
             tokens,
         }
     }
+
+    /// The few tokens that move the response's disagreement most in the way that it points, largest first.
+    /// Each comes with its position and its gap.
+    pub fn largest_gaps(&self) -> Vec<(usize, &Token, f64)> {
+        const MOST_TOKENS: usize = 5;
+        let scored = self.tokens.iter().enumerate().filter_map(|(position, token)| Some((position, token, token.gap?)));
+        let mut gaps: Vec<_> = scored.collect();
+        let sign = gaps.iter().map(|&(_, _, gap)| gap).sum::<f64>().signum();
+        gaps.retain(|&(_, _, gap)| sign * gap > 0.0);
+        gaps.sort_by(|(_, _, a), (_, _, b)| b.abs().total_cmp(&a.abs()));
+        gaps.truncate(MOST_TOKENS);
+        gaps
+    }
 }
 
 /// A chosen state's representative, and the trials that started in that state.

@@ -75,7 +75,7 @@ fn users_text_stays_text() {
             document.title, all("img, b").length, text("#totals").includes("<b>")];"##,
     );
     let shown = names.map(|name| [format!("Task {name}"), name.into(), format!("trajectory {name}")]);
-    assert_eq!(found, json!([shown, "frontier-opd report", 0, true]));
+    assert_eq!(found, json!([shown, format!("{} \u{b7} frontier-opd report", names[3]), 0, true]));
 }
 
 #[test]
@@ -210,15 +210,46 @@ fn the_page_follows_a_dark_theme() {
 
 #[test]
 #[ignore = "needs Chromium"]
-fn with_text_the_page_shows_what_was_said_as_text() {
-    let markup = "</script><img src=x onerror=alert(1)>";
-    let said = json!({"observation": markup, "action": markup, "token_texts": ["<b>", " go", "!"], "mask": [1, 1, 0],
-        "student_logp": [-1, -3, null], "teacher_logp": [-4, -1, null]});
-    let found = browse(
-        &pipe("report - --text", lines(&[visit(0, "a", 0.0, said)])).ok(),
-        r##"const redness = (token) => { const [red, , blue] = getComputedStyle(token).backgroundColor.match(/[\d.]+/g); return Math.sign(red - blue); };
-        return [text(".story dd"), texts(".token"), all(".token").map((token) => token.title), all(".token").map(redness), all("img, b").length];"##,
-    );
-    let tips = ["\"<b>\": gap +3.000", "\" go\": gap -2.000", "\"!\" is not scored"];
-    assert_eq!(found, json!([markup, ["<b>", " go", "!"], tips, [1, -1, 0], 0]));
+fn the_list_shows_each_tasks_distance_and_identical_responses_are_not_close() {
+    let of = |task: &str, trajectory: u32| json!({"task": task, "trajectory": trajectory});
+    let rows = [
+        visit(0, "s", 1.0, of("identical", 0)),
+        visit(0, "s", 1.0, of("identical", 1)),
+        visit(0, "s", 1.0, of("far", 0)),
+        visit(0, "s", 0.5, of("far", 1)),
+        visit(0, "s", 1.0, of("near", 0)),
+        visit(0, "s", 0.99, of("near", 1)),
+    ];
+    // This bridge repeats the original turn, so its gain is 0, which is the margin.
+    let trial = json!({"task": "identical", "trajectory": 0, "turn": 0, "replay_succeeded": true,
+        "nonterminal_handoff": true, "continuation_complete": true, "bridge": [rows[0]], "continuation": []});
+    let folder = Folder::new();
+    folder.save_run("run", &rows, &[trial], json!({"continuation_horizon": 0}));
+    let found = browse(&folder.run("report run").ok(), r##"return cells("#list");"##);
+    assert_eq!(found, json!(["near|0.010|\u{2013}|1", "far|0.500|\u{2013}|", "identical|\u{2013}|1 of 1|"]));
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn the_best_frontier_states_are_drawn_however_late_they_come() {
+    let gap = |trajectory: i64, turn: i64| if [(19, 1), (18, 129)].contains(&(trajectory, turn)) { 5.0 } else { 1.0 };
+    let row = |trajectory: i64, turn: i64| {
+        visit(turn, format!("{trajectory}:{turn}"), gap(trajectory, turn), json!({"trajectory": trajectory}))
+    };
+    let turns = |trajectory: i64| if trajectory == 18 { 130 } else { 2 };
+    let rows: Vec<_> = (0..20).flat_map(|line| (0..turns(line)).map(move |turn| row(line, turn))).collect();
+    let probe =
+        r##"return [texts("#graph .frontier title").map((tip) => tip.split("\n")[0]), all("#graph .line").length];"##;
+    assert_eq!(browse(&pipe("report - --budget 2", lines(&rows)).ok(), probe), json!([["18:129", "19:1"], 16]));
+
+    let found = browse(&pipe("report - --budget 40", lines(&rows)).ok(), r##"return text("#task");"##);
+    assert!(found.as_str().unwrap().contains("Nor are 8 of the frontier's 40 states."), "{found}");
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_batch_whose_alignment_is_unknown_does_not_look_checked() {
+    let probe = r#"return all(".doubt").length;"#;
+    assert_eq!(browse(&pipe("report -", lines(&[visit(0, "s", 1.0, json!({}))])).ok(), probe), json!(1));
+    assert_eq!(browse(&run("report ROLLOUTS TRIALS").ok(), probe), json!(0));
 }

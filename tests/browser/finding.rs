@@ -77,13 +77,18 @@ fn trajectories_that_share_a_start_are_told_apart() {
 
 #[test]
 #[ignore = "needs Chromium"]
-fn an_exact_name_comes_first_whatever_the_spaces_around_it() {
+fn an_exact_name_comes_first_whatever_the_spaces_around_it_and_enter_opens_it() {
     let tasks: Vec<_> = (10..40).chain([1]).map(|number| format!("boil-{number}")).collect();
     let probe = r##"enter("#list input", "  boil-1 ");
         const found = texts("#list a");
+        all("#list input")[0].focus();
+        await navigate(() => press("Enter"));
         enter("#list input", "melt");
-        return [found[0], found.length, text("#position")];"##;
-    assert_eq!(browse(&page_of(&tasks), probe), json!(["boil-1", 11, "No task matches"]));
+        return [found[0], found.length, document.title, text("#position")];"##;
+    assert_eq!(
+        browse(&page_of(&tasks), probe),
+        json!(["boil-1", 11, "boil-1 \u{b7} frontier-opd report", "No task matches"])
+    );
 }
 
 #[test]
@@ -93,10 +98,34 @@ fn a_task_left_off_the_list_is_not_said_to_be_absent() {
     let probe = format!(
         r##"enter("#list input", {0});
         await visit(`${{new URLSearchParams({{ task: {0} }})}}`);
-        return [text("#position"), text("#task")];"##,
-        json!(tasks[5999])
+        const absent = [text("#position"), text("#task")];
+        enter("#list input", {1});
+        return [...absent, text("#only-alike")];"##,
+        json!(tasks[5999]),
+        json!(tasks[1][..95])
     );
     for said in browse(&page_of(&tasks), &probe).as_array().unwrap() {
         assert!(said.as_str().unwrap().ends_with("left off the page."), "{said}");
+    }
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn the_command_for_a_task_that_is_not_drawn_can_be_pasted_into_a_shell() {
+    // The text of the first tasks fills the page. The last two have names that a shell and the page would each spoil.
+    let names = (0..400).map(|number| number.to_string()).chain(["it's $HOME; -x".into(), "long ".repeat(40)]);
+    let row = |name: String| visit(0, "s", 1.0, json!({"job": name, "observation": "<".repeat(4000)}));
+    let folder = Folder::new();
+    folder.write("my rollouts.jsonl", lines(&names.map(row).collect::<Vec<_>>()));
+    let mut report = folder.command("report --text --field task=job --budget 1");
+    let page = Ran::from(report.arg("my rollouts.jsonl").output().unwrap()).ok();
+    let probe = r##"for (let page = 0; page < 20; page++) all("#next")[0].click();
+        return eachTask(() => text("#task pre"));"##;
+    let commands: Vec<String> = serde_json::from_value(browse(&page, probe)).unwrap();
+    assert_eq!(commands.len(), 2);
+    for (command, start) in commands.iter().zip(["Task it's $HOME; -x: 1 of 1", "Task long long"]) {
+        let script = format!("set -e; PATH={}; {command}", std::path::Path::new(BINARY).parent().unwrap().display());
+        let printed = Ran::from(folder.program("sh", "-c").arg(script).output().unwrap()).ok();
+        assert!(printed.starts_with(start) && command.contains("--budget=1"), "{command}: {printed}");
     }
 }

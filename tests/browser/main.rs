@@ -9,7 +9,9 @@ mod support;
 mod chromium {
     mod batch;
     mod finding;
+    mod run_folder;
     mod steps;
+    mod text;
 }
 
 use std::process::Command;

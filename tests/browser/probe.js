@@ -3,6 +3,8 @@
 const all = (selector) => [...document.querySelectorAll(selector)];
 const texts = (selector) => all(selector).map((element) => element.textContent);
 const text = (selector) => document.querySelector(selector).textContent;
+// Each row of the tables under `selector`, with a bar between its cells.
+const cells = (selector) => all(`${selector} tbody tr`).map((row) => [...row.cells].map((cell) => cell.textContent).join("|"));
 
 function enter(selector, value, event = "input") {
   const control = document.querySelector(selector);

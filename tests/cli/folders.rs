@@ -24,7 +24,10 @@ fn every_command_takes_a_folder_with_the_rules_of_its_run() {
         ("report run", "report ROLLOUTS TRIALS --budget 2 --margin 0.2"),
         ("explain run", "explain ROLLOUTS TRIALS --budget 2 --margin 0.2"),
     ] {
-        assert_eq!(folder.run(command).ok(), folder.run(files).ok(), "{command}");
+        // A folder's page also names the folder, as its step and in the command that it suggests.
+        let unnamed = folder.run(command).ok().replace(r#""name":"run""#, r#""name":"""#);
+        let suggested = r#""explain":["rollouts.jsonl","trials.jsonl","--budget=2","--margin=0.2"]"#;
+        assert_eq!(unnamed.replace(r#""explain":["run"]"#, suggested), folder.run(files).ok(), "{command}");
     }
     folder.run("pool run -o run/rollouts.jsonl").ends(2, &["rollouts.jsonl"]);
     // The first release's loop did not describe its run.
@@ -48,7 +51,8 @@ fn a_folder_that_cannot_be_used_says_why() {
     assert_eq!(folder.run("select a b --budget 1").rows().len(), 2);
     std::fs::remove_file(folder.path("run/rollouts.jsonl")).unwrap();
     folder.run("select a run").fails(&["run: this run has not finished"]);
-    assert_eq!(folder.run("report a b run").ok(), folder.run("report a b").ok());
+    folder.run("report run").fails(&["run: this run has not finished"]);
+    assert!(folder.run("report a b run").err.contains("The run in run has not finished."));
     folder.run("report a a/").ends(2, &["given twice"]);
     folder.run("report a b ROLLOUTS").ends(2, &["folders", "files"]);
 }
@@ -99,6 +103,9 @@ fn explain_tells_the_story_of_each_chosen_state() {
 
 "#;
     assert_eq!(folder.run("explain run --task t").ok(), expected);
+    let left_out = "First left out: hall\n   score 0.500, 0.833 below the last state chosen\n\n";
+    assert!(folder.run("explain run --task-number 1 --budget 1").ok().ends_with(left_out));
+    folder.run("explain run --task-number 3").ends(2, &["no task number 3", "2 tasks"]);
     assert_rows(
         &folder.run("explain run --task 3 --format json").rows(),
         &[json!({"task": 3, "state": "x", "score": 9.0})],

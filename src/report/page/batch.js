@@ -1,6 +1,6 @@
-// The heading of a batch, and the three views of all of it.
+// The summary of a batch, and the three views of all of it.
 
-function batchHeading({ totals, options, faults, listed, drawn }, title) {
+function batchSummary({ totals, options, faults, unjudged, warnings, listed, drawn }) {
   const counts = [
     counted(totals.tasks, "task"),
     counted(totals.responses, "response"),
@@ -16,10 +16,7 @@ function batchHeading({ totals, options, faults, listed, drawn }, title) {
   ];
   if (options.minScore !== null) settings.push(`minimum score ${options.minScore}`);
   const files = totals.moreFiles > 0 ? [...totals.files, `and ${counted(totals.moreFiles, "more file")}`] : totals.files;
-  return html(
-    "header",
-    {},
-    html("h1", {}, title),
+  return [
     html(
       "p",
       { id: "totals" },
@@ -43,6 +40,14 @@ function batchHeading({ totals, options, faults, listed, drawn }, title) {
         html("p", {}, advice),
       ),
     ),
+    warnings.map((warning) => notice(null, warning)),
+    unjudged !== null &&
+      html(
+        "div",
+        { class: "card notice doubt" },
+        html("h2", {}, unjudged.title),
+        [...unjudged.places, unjudged.advice].map((text) => html("p", {}, text)),
+      ),
     drawn.length < totals.tasks &&
       html(
         "p",
@@ -51,7 +56,7 @@ function batchHeading({ totals, options, faults, listed, drawn }, title) {
         listed.length < totals.tasks ? `, and lists ${whole(listed.length)}.` : ".",
         " The totals and charts cover every task.",
       ),
-  );
+  ];
 }
 
 function spreadCard({ spread, unscored }) {
@@ -115,11 +120,11 @@ function marginCard({ margins, trials }, { margin, close }) {
     };
     const steps = stops.map((stop) => `V${y(stop.accepted)}H${x(stop.margin)}`).join("");
     const [left, right] = [x(Math.max(low, margin - close)), x(Math.min(high, margin + close))];
-    const curve = `M${x(low)} ${y(most)}${steps}V${y(0)}H${x(high)}`;
+    const outline = `M${x(low)} ${y(most)}${steps}V${y(0)}H${x(high)}`;
     return [
       svg("rect", { x: left, width: right - left, y: y(most), height: y(0) - y(most), fill: COLOUR.warning, opacity: 0.4 }),
       svg("line", { x1: x(margin), x2: x(margin), y1: y(0), y2: y(most), stroke: COLOUR.ink, "stroke-dasharray": "3 3" }),
-      svg("path", { d: curve, fill: "none", stroke: COLOUR.good, "stroke-width": 2 }),
+      svg("path", { d: outline, fill: "none", stroke: COLOUR.good, "stroke-width": 2 }),
       dot,
     ];
   };

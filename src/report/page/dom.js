@@ -54,6 +54,15 @@ const swatch = (colour, text) =>
   html("span", {}, html("span", { class: "swatch", style: `background: ${colour}` }), text);
 const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor }, text);
 const card = (id, title, ...children) => html("section", { class: "card", id }, html("h2", {}, title), children);
+const notice = (id, ...text) => html("p", { class: "card notice", id }, text);
+
+// A line through `points`, each [x, y] or null for a hole.
+function curve(points, colour) {
+  // A point with no neighbours is a line of no length, which the round cap shows.
+  const stroke = (point, index) => (point === null ? "" : `${points[index - 1] ? "L" : "M"}${point[0]} ${point[1]}h0`);
+  const pen = { fill: "none", stroke: colour, "stroke-width": 2, "stroke-linecap": "round", "stroke-linejoin": "round" };
+  return svg("path", { d: points.map(stroke).join(""), ...pen });
+}
 
 // Round values between low and high.
 function ticks(low, high) {

@@ -77,6 +77,7 @@ function graph(drawing, chosen, limit) {
   });
   const size = { width: x(turns.length - 1) + 40, height: y(lines.length - 1) + 32 };
   const ramp = `background: linear-gradient(to right, ${[-limit, 0, limit].map((score) => scoreColour(score, limit))})`;
+  const frontierLeftOut = chosen - nodes.filter(({ rank }) => rank !== null && rank <= chosen).length;
   const key = ["line: a trajectory", "ring: frontier, by rank", "larger: shared", "dashed: no eligible visit"];
   return [
     explorable(
@@ -96,6 +97,9 @@ function graph(drawing, chosen, limit) {
       key.map((text) => html("span", {}, text)),
     ),
     drawing.visitsLeftOut > 0 &&
-      soft(`Not drawn: ${counted(drawing.visitsLeftOut, "visit")} of later trajectories and turns. They count in the scores.`),
+      soft(
+        `Not drawn: ${counted(drawing.visitsLeftOut, "visit")} of other trajectories and later turns. They count in the scores.`,
+        frontierLeftOut > 0 && ` Nor are ${whole(frontierLeftOut)} of the frontier's ${whole(chosen)} states.`,
+      ),
   ];
 }

@@ -19,7 +19,15 @@ function taskList(tasks, unlisted, step) {
   const restart = () => ((page = 0), draw());
   const back = html("button", { click: turn(-1) }, "Previous");
   const forth = html("button", { click: turn(1), id: "next" }, "Next");
-  const search = html("input", { type: "search", placeholder: "Find a task", "aria-label": "Find a task", input: restart });
+  const openBestMatch = ({ key }) => key === "Enter" && body.querySelector("a")?.click();
+  const search = html("input", {
+    type: "search",
+    placeholder: "Find a task",
+    "aria-label": "Find a task",
+    input: restart,
+    keydown: openBestMatch,
+  });
+  const onlyAlike = html("p", { class: "soft", id: "only-alike" });
   const order = html(
     "select",
     { "aria-label": "Order", change: restart },
@@ -35,7 +43,7 @@ function taskList(tasks, unlisted, step) {
       [0],
       [
         html("a", { class: "name", href: address(step, task) }, name || "(empty name)"),
-        number(task.lead),
+        number(task.distance),
         task.trials > 0 ? `${task.accepted} of ${task.trials}` : number(null),
         task.close > 0 && badge("close", String(task.close)),
       ],
@@ -53,6 +61,10 @@ function taskList(tasks, unlisted, step) {
     const [first, end] = [page * PAGE_ROWS, Math.min((page + 1) * PAGE_ROWS, shown.length)];
     refill(body, shown.slice(first, end).map(taskRow));
     position.textContent = shown.length > 0 ? `${whole(first + 1)} to ${whole(end)} of ${whole(shown.length)}` : noMatch();
+    const typed = search.value.trim();
+    const mayBeLeftOff = unlisted > 0 && typed !== "" && shown.length > 0 && !isNamed(shown[0], typed);
+    const warning = `No listed task has exactly this name. It may be one of the ${whole(unlisted)} left off the page.`;
+    onlyAlike.textContent = mayBeLeftOff ? warning : "";
     [back.disabled, forth.disabled] = [page === 0, end === shown.length];
   }
 
@@ -67,9 +79,10 @@ function taskList(tasks, unlisted, step) {
     "list",
     "Tasks",
     html("div", { class: "controls" }, search, order),
-    table(["task", "lead", "accepted", "close"], [0], body),
+    onlyAlike,
+    table(["task", "distance", "accepted", "close"], [0], body),
     html("div", { class: "controls" }, back, position, forth),
-    soft("Lead: how far the last state chosen is above the first left out."),
+    soft("Distance: the least change of a score, in nats a token, that would turn one of the task's decisions."),
   );
   return { list, mark };
 }

@@ -10,7 +10,7 @@ const isNamed = (task, name) => (task.hash === undefined ? task.name === name : 
 
 // The page's address names what is open, so that it can be passed on, and still holds when the report is made again.
 function address(step, task) {
-  const parts = { step: step?.name, task: task?.name, hash: task?.hash };
+  const parts = { step: step.name || undefined, task: task?.name, hash: task?.hash };
   return `#${new URLSearchParams(Object.entries(parts).filter(([, value]) => value !== undefined))}`;
 }
 

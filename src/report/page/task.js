@@ -31,22 +31,40 @@ function ranking(drawing, { chosen, lead }, { minScore, selector, rankBy }) {
   ];
 }
 
-// A response's tokens, each coloured by its gap.
-function tokenRun({ tokens, tokensLeftOut }) {
-  const FULL_COLOUR = 3;
+// A response's tokens, each coloured by its gap. The colour is full at `fullGap` nats.
+function tokenRun({ tokens, tokensLeftOut }, fullGap) {
   const token = ({ text, gap }) => {
     if (gap === null) return html("span", { class: "token masked", title: `"${text}" is not scored` }, text);
-    const style = `background: ${scoreColour(gap, FULL_COLOUR, COLOUR.card, 60)}`;
+    const style = `background: ${scoreColour(gap, fullGap, COLOUR.card, 60)}`;
     return html("span", { class: "token", title: `"${text}": gap ${signed(gap)}`, style }, text);
   };
   const run = html("div", { class: "tokens" }, records(tokens).map(token), tokensLeftOut > 0 && ` and ${counted(tokensLeftOut, "more token")}`);
   return explorable(run, ".token");
 }
 
+// The tokens that move the response's disagreement most, as `explain` lists them.
+function largestGaps(tokens) {
+  const line = ({ text, gap, student, teacher }) => row({}, [1], [signed(gap), `"${text}"`, number(student), number(teacher)]);
+  return fill(table(["gap", "token", "student", "teacher"], [1], html("tbody", {}, tokens.map(line))), { class: "scroll gaps" }, []);
+}
+
+// A long text shows its start until it is opened.
+function folded(text) {
+  const [MOST_LINES, MOST_CHARACTERS, SUMMARY_CHARACTERS] = [6, 500, 100];
+  const [lines, characters] = [text.split("\n"), [...text]];
+  if (lines.length <= MOST_LINES && characters.length <= MOST_CHARACTERS) return text;
+  const start = characters.slice(0, SUMMARY_CHARACTERS).join("").replace(/\s+/g, " ");
+  return html("details", {}, html("summary", {}, `${start}\u2026`), text);
+}
+
 function stories(told) {
+  // One scale serves all of a task's stories. Its floor keeps gaps that are mere rounding pale.
+  const responses = told.flatMap(({ student, trials }) => [student, ...trials.flatMap(({ bridge }) => bridge)]);
+  const gaps = responses.flatMap(({ tokens }) => tokens.gap ?? []);
+  const fullGap = gaps.reduce((largest, gap) => Math.max(largest, Math.abs(gap)), 1);
   const entry = (term, ...details) => [html("dt", {}, term), html("dd", {}, details)];
-  const response = (who, said) => entry(who, said.action, tokenRun(said));
-  const story = ({ rank, state, observation, student, trials }) =>
+  const response = (who, said) => entry(who, said.action, tokenRun(said, fullGap));
+  const story = ({ rank, state, observation, student, largest, trials }) =>
     html(
       "div",
       { class: "card story" },
@@ -54,15 +72,22 @@ function stories(told) {
       html(
         "dl",
         {},
-        entry("Observation", observation ?? html("span", { class: "soft" }, "not saved")),
+        entry("Observation", observation === null ? html("span", { class: "soft" }, "not saved") : folded(observation)),
         response("Student", student),
+        largest.length > 0 && entry("Largest gaps", largestGaps(largest)),
         trials.map(({ bridge, sentence }) => [bridge.map((said) => response("Teacher", said)), entry("Verdict", sentence)]),
       ),
     );
   const tint = (gap) => scoreColour(gap, 1, COLOUR.card, 60);
   return [
     html("h3", {}, "What happened there"),
-    html("div", { class: "legend" }, swatch(tint(1), "a token that the student finds likelier"), swatch(tint(-1), "that the teacher does")),
+    html(
+      "div",
+      { class: "legend" },
+      swatch(tint(1), "a token that the student finds likelier"),
+      swatch(tint(-1), "that the teacher does"),
+      html("span", { id: "full-gap" }, `full colour: a gap of ${number(fullGap)} nats`),
+    ),
     told.map(story),
   ];
 }
@@ -134,13 +159,23 @@ function trialCards(trials, count, meanings, { acceptor }) {
   ];
 }
 
-function taskView(task, { options, totals }, meanings) {
+// A word that a POSIX shell passes on as it is.
+const shellWord = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+
+// `explain` has the arguments that read the batch as this page did, or is null if no file holds the batch.
+function undrawnAdvice(task, explain) {
+  const why = "This task is not drawn, to keep the page under 10 MB.";
+  if (explain === null) return html("p", {}, `${why} Save the data to a file, and \`frontier-opd explain\` can show any task.`);
+  // A task with a hash has a name that the page does not hold in full, so it is asked for by its place.
+  const which = task.hash === undefined ? `--task=${task.name}` : `--task-number=${task.order + 1}`;
+  const command = ["frontier-opd", "explain", ...explain, which].map(shellWord).join(" ");
+  return [html("p", {}, `${why} To see it, run this in the folder that holds the data:`), html("pre", {}, command)];
+}
+
+function taskView(task, { options, totals, explain }, meanings) {
   const { drawing } = task;
   const heading = html("h2", {}, `Task ${task.name}`);
-  if (!drawing) {
-    const why = "This task is not drawn, to keep the page under 10 MB. `frontier-opd explain --task` shows any task.";
-    return [heading, html("p", {}, why)];
-  }
+  if (!drawing) return [heading, undrawnAdvice(task, explain)];
   return [
     heading,
     graph(drawing, task.chosen, totals.spread?.strong ?? 1),
