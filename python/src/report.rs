@@ -12,12 +12,12 @@ use crate::reading::Reading;
 
 /// A folder of the loop, or `_report._Batch`.
 #[derive(FromPyObject)]
-pub enum Step {
+pub enum GivenBatch {
     Folder(PathBuf),
     Batch { name: String, rollouts: Vec<Input>, trials: Vec<Input>, run: String, frontier: String, verdicts: String },
 }
 
-impl Step {
+impl GivenBatch {
     /// The steps that this stands for, and the `metrics.jsonl` beside them.
     fn recorded(self) -> Result<(Vec<Recorded>, Option<PathBuf>)> {
         match self {
@@ -47,7 +47,7 @@ pub struct Wishes {
 
 /// The page, which is also written to `wishes.output`.
 #[pyfunction]
-pub fn report(given: Vec<Step>, reading: Reading, wishes: Wishes) -> PyResult<String> {
+pub fn report(given: Vec<GivenBatch>, reading: Reading, wishes: Wishes) -> PyResult<String> {
     let Wishes { output, text, close, budget, min_score, bridge_horizon, continuation_horizon, margin } = wishes;
     let rules = GivenRules { budget, min_score, bridge_horizon, continuation_horizon, margin };
     reading.run(move |read| {

@@ -1,5 +1,6 @@
-"""Ctrl-C as on a terminal, and a local Ray for the tests that need one."""
+"""Ctrl-C as on a terminal, no skipping in CI, and a local Ray for the tests that need one."""
 
+import os
 import signal
 import tempfile
 
@@ -7,6 +8,27 @@ import pytest
 
 # A shell starts its background jobs with Ctrl-C ignored, and their children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# CI has every dependency but a GPU, so there any other skip means that something was not installed.
+REASONS_TO_SKIP_IN_CI = ("needs a real GPU", "cannot hold this case")
+
+
+def fail_a_skip_in_ci(report):
+    if report.skipped and os.environ.get("CI"):
+        _, _, reason = report.longrepr
+        if not any(allowed in reason for allowed in REASONS_TO_SKIP_IN_CI):
+            report.outcome, report.longrepr = "failed", f"CI may not skip this. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_a_skip_in_ci((yield))
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ pub struct Place {
     pub(crate) file: Arc<str>,
     pub(crate) at: At,
     /// For a response of a trial: its part, and its index there.
-    pub(crate) part: Option<(Part, u32)>,
+    pub(crate) part: Option<(TrialStage, u32)>,
 }
 
 fn shared_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<str>, D::Error> {
@@ -35,12 +35,12 @@ pub(crate) enum At {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) enum Part {
+pub(crate) enum TrialStage {
     Bridge,
     Continuation,
 }
 
-impl fmt::Display for Part {
+impl fmt::Display for TrialStage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::Bridge { "bridge" } else { "continuation" })
     }

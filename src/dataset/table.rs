@@ -188,21 +188,21 @@ impl Table {
 
     /// All but what [`Keep`](super::Keep) adds, for [`Table::from_bytes`] in the same version of this crate.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let parts = Parts(self.rollouts(), self.trials(), self.has_evidence);
+        let parts = TableFields(self.rollouts(), self.trials(), self.has_evidence);
         serde_json::to_vec(&parts).expect("a table has only text for keys")
     }
 
     /// The table that [`Table::to_bytes`] was called on.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let foreign = |_| Error::Argument("these bytes are not a table that this version has scored".into());
-        let Parts(rollouts, trials, has_evidence) = serde_json::from_slice(bytes).map_err(foreign)?;
+        let TableFields(rollouts, trials, has_evidence) = serde_json::from_slice(bytes).map_err(foreign)?;
         Ok(Self { rollouts: Arc::new(rollouts), trials, has_evidence })
     }
 }
 
 /// A table's fields on their way between processes: borrowed when they are written, and owned when they are read.
 #[derive(Serialize, Deserialize)]
-struct Parts<Rollouts, Trials>(Rollouts, Trials, bool);
+struct TableFields<Rollouts, Trials>(Rollouts, Trials, bool);
 
 fn one_each(name: &str, given: usize, expected: usize, unit: &str) -> Result<()> {
     match given == expected {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Field, Judged, Name, Reader, Record, Value};
 use crate::TurnId;
-use crate::base::place::{Part, Place};
+use crate::base::place::{Place, TrialStage};
 
 /// One trial, with each of its responses read as an `R`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,14 +62,19 @@ impl Reader<'_> {
             replay_succeeded,
             nonterminal_handoff,
             continuation_complete: self.required(Field::ContinuationComplete)?,
-            bridge: self.part(Part::Bridge, replay_succeeded, &mut read)?,
-            continuation: self.part(Part::Continuation, replay_succeeded && nonterminal_handoff, &mut read)?,
+            bridge: self.part(TrialStage::Bridge, replay_succeeded, &mut read)?,
+            continuation: self.part(TrialStage::Continuation, replay_succeeded && nonterminal_handoff, &mut read)?,
         })
     }
 
     /// A part that was never played may be absent.
-    fn part<R>(&self, part: Part, was_played: bool, read: &mut impl FnMut(Reader) -> Judged<R>) -> Judged<Vec<R>> {
-        let field = if part == Part::Bridge { Field::Bridge } else { Field::Continuation };
+    fn part<R>(
+        &self,
+        part: TrialStage,
+        was_played: bool,
+        read: &mut impl FnMut(Reader) -> Judged<R>,
+    ) -> Judged<Vec<R>> {
+        let field = if part == TrialStage::Bridge { Field::Bridge } else { Field::Continuation };
         let records = match self.value(field)? {
             None if was_played => return Err(self.missing(field)),
             None | Some(Value::Null) => return Ok(Vec::new()),

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::decided::{Decided, Task};
 use super::numbers::shown;
-use super::step::{Extras, Step};
+use super::step::{Extras, LoadedBatch};
 use super::story::{Story, Token};
 use super::{Recorded, ReportOptions};
 use crate::base::text::{counted, excerpt, printable, push_json};
@@ -51,7 +51,7 @@ pub(crate) fn explain(recorded: &Recorded, read: &ReadOptions, tasks: Asked) -> 
         }
         _ => true,
     };
-    let step = Step::read(recorded, read, Extras { text: Some(&wanted), success: false })?;
+    let step = LoadedBatch::read(recorded, read, Extras { text: Some(&wanted), success: false })?;
     let options = ReportOptions { select: recorded.rules.select(), accept: recorded.rules.accept(), close: 0.0 };
     let batch = Decided::new(&step.table, options, recorded, &step.ranked_values)?;
     let asked: Vec<&Task> = batch.tasks.iter().filter(|task| step.texts.rollouts.contains_key(&task.rows[0])).collect();

@@ -31,7 +31,7 @@ use std::path::{Path, PathBuf};
 
 use decided::Decided;
 use page::{Details, Page};
-use step::{Extras, Step};
+use step::{Extras, LoadedBatch};
 
 use crate::base::text::counted;
 use crate::check::Finding;
@@ -129,7 +129,7 @@ pub fn report_steps(
             page.add_playing();
             continue;
         }
-        let step = Step::read(recorded, &options.read, extras)?;
+        let step = LoadedBatch::read(recorded, &options.read, extras)?;
         let rules =
             ReportOptions { select: recorded.rules.select(), accept: recorded.rules.accept(), close: options.close };
         let explain = command::explain_arguments(recorded, name, &options.read);

@@ -10,7 +10,7 @@ use crate::records::Field;
 use crate::{OnInvalid, Result};
 
 /// A batch that has been read.
-pub(super) struct Step {
+pub(super) struct LoadedBatch {
     pub table: Table,
     pub texts: Texts,
     /// Each response's `success`, if that was asked for.
@@ -27,7 +27,7 @@ pub(super) struct Extras<'a> {
     pub success: bool,
 }
 
-impl Step {
+impl LoadedBatch {
     /// The guard stops nothing here: a report is how one looks at a fault.
     pub fn read(recorded: &Recorded, options: &ReadOptions, extras: Extras) -> Result<Self> {
         let text = extras.text.is_some();

@@ -1,8 +1,8 @@
 //! The shift of the teacher that brings the sides closest.
 
-use super::super::changes::Changes;
-use super::super::token::{Token, WINDOW};
 use crate::Side;
+use crate::checks::changes::Changes;
+use crate::checks::token::{Token, WINDOW};
 
 /// The furthest shift that is looked for, in tokens. A further one shows as unrelated sides.
 const FURTHEST: usize = 64;

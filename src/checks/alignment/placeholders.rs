@@ -1,11 +1,11 @@
 //! A side whose values are no model's opinion of the text: a constant, a marker, or scores of another vocabulary's ids.
 
-use super::super::changes::APART;
-use super::super::groups::Group;
-use super::super::token::{HARD, MARKER, SIDES, Surprise, Token, logp, other, share, surprise};
 use super::FEWEST_DISTINCT;
 use super::survey::Measures;
 use crate::Side;
+use crate::checks::changes::APART;
+use crate::checks::groups::Group;
+use crate::checks::token::{HARD, MARKER, SIDES, Surprise, Token, logp, other, share, surprise};
 
 /// A model reads text with ease if it finds this share of the tokens easy, which an untrained model does not.
 const LEAST_SHARE_EASY: f32 = 0.1;

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::super::changes::{APART, Changes};
-use super::super::token::{SIDES, Token, logp, shape};
 use super::FEWEST_DISTINCT;
 use super::lag::{Lag, Position};
 use crate::Side;
+use crate::checks::changes::{APART, Changes};
+use crate::checks::token::{SIDES, Token, logp, shape};
 
 /// Each response is cut into this many slices, since a fault can start anywhere in it.
 pub(super) const SLICES: usize = 8;

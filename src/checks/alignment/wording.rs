@@ -2,13 +2,13 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use super::super::findings::Kind;
-use super::super::groups::Group;
-use super::super::token::{Token, WINDOW};
 use super::NOTE_Z;
 use super::lag::Lag;
 use super::survey::{Measures, SLICES, Survey};
 use crate::base::text::counted;
+use crate::checks::findings::Kind;
+use crate::checks::groups::Group;
+use crate::checks::token::{Token, WINDOW};
 
 /// A lag is named if it gives this likeness, and beats the next best by [`NAMED_MARGIN`].
 const NAMED_LIKENESS: f32 = 0.3;

@@ -24,7 +24,7 @@ enum Share {
     Unknown(String),
 }
 
-pub(super) struct Part {
+pub(super) struct NamedArray {
     array: Array,
     share: Share,
     /// The shape of one entry of the first axis.
@@ -50,7 +50,7 @@ fn may_be_length(name: &str, rules: &Rules) -> bool {
 }
 
 /// A part for each of `arrays`, but those that are only the offsets of another.
-pub(super) fn share_out(arrays: Vec<&Array>, student: &Array, layout: &Layout, rules: &Rules) -> Vec<Part> {
+pub(super) fn share_out(arrays: Vec<&Array>, student: &Array, layout: &Layout, rules: &Rules) -> Vec<NamedArray> {
     let mut splits: Vec<Arc<[usize]>> = layout.offsets.iter().cloned().collect();
     let mut kept = Vec::new();
     for array in arrays {
@@ -74,7 +74,7 @@ pub(super) fn share_out(arrays: Vec<&Array>, student: &Array, layout: &Layout, r
                 unknown(format!("has the shape {shape:?}, but there are {responses}. {advice}"))
             }),
         };
-        Part { array: array.clone(), share, inner: inner.to_vec() }
+        NamedArray { array: array.clone(), share, inner: inner.to_vec() }
     };
     kept.into_iter().map(part).collect()
 }
@@ -130,7 +130,7 @@ fn share<'a>(
 /// An array with its field.
 type Column = (arrow_schema::Field, ArrayRef);
 
-impl Part {
+impl NamedArray {
     /// A column with an entry for each of these responses.
     pub fn column(&self, rows: &Range<usize>) -> std::io::Result<Column> {
         let entries = match &self.share {

@@ -8,7 +8,7 @@ use arrow_array::StructArray;
 use super::array::Array;
 use super::layout::{Layout, token_shape};
 use super::meta::{self, Meta};
-use super::parts::{Part, share_out};
+use super::parts::{NamedArray, share_out};
 use crate::formats::block::{Block, Blocks};
 use crate::formats::storage::read_error;
 use crate::formats::table::visit_rows;
@@ -51,7 +51,7 @@ pub(super) fn blocks<'a>(
 struct Table {
     name: Arc<str>,
     layout: Layout,
-    parts: Vec<Part>,
+    parts: Vec<NamedArray>,
 }
 
 impl Table {

@@ -7,15 +7,15 @@ use super::cell::{Cell, Column, item_field};
 use crate::records::{FIELDS, Lookalike, Rules};
 
 /// The way from a value to one inside it: the index of a struct's field, or of a list's item, at each level.
-type Steps = Vec<usize>;
+type Route = Vec<usize>;
 
 /// The way from a row to one of its fields.
 pub struct Path {
     /// The index of the table's column.
     pub column: usize,
-    pub(super) steps: Steps,
+    pub(super) steps: Route,
     /// For a name such as `content.*.logprob`, `steps` lead to the list, and these lead on from each of its items.
-    pub(super) within_items: Steps,
+    pub(super) within_items: Route,
 }
 
 pub struct Paths {
@@ -71,7 +71,7 @@ impl Paths {
 }
 
 impl Path {
-    fn new(steps_from_row: &[usize], within_items: Steps) -> Self {
+    fn new(steps_from_row: &[usize], within_items: Route) -> Self {
         Self { column: steps_from_row[0], steps: steps_from_row[1..].to_vec(), within_items }
     }
 }
@@ -94,7 +94,7 @@ fn holds_numbers(data_type: &DataType) -> bool {
 }
 
 /// Every way to read a dotted name, with the type that it leads to. A field's own name may have dots too.
-fn ways_to<'t>(data_type: &'t DataType, name: &str) -> Vec<(Steps, &'t DataType)> {
+fn ways_to<'t>(data_type: &'t DataType, name: &str) -> Vec<(Route, &'t DataType)> {
     let mut ways = Vec::new();
     let mut try_step = |step: usize, step_name: &str, inner: &'t DataType| match name.strip_prefix(step_name) {
         Some("") => ways.push((vec![step], unencoded(inner))),

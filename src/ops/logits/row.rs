@@ -65,8 +65,8 @@ pub(crate) struct Tile<'a> {
 
 impl<'a> Tile<'a> {
     #[inline(always)]
-    pub fn steps(self) -> impl ExactSizeIterator<Item = Step<'a>> {
-        self.bytes.chunks_exact(STEP * self.dtype.size()).map(move |bytes| Step { dtype: self.dtype, bytes })
+    pub fn steps(self) -> impl ExactSizeIterator<Item = LogitsStep<'a>> {
+        self.bytes.chunks_exact(STEP * self.dtype.size()).map(move |bytes| LogitsStep { dtype: self.dtype, bytes })
     }
 
     /// Puts `convert` of its logits in `room`, in order, and returns how many steps they fill. The loops that
@@ -115,12 +115,12 @@ impl<'a> Tile<'a> {
 
 /// [`STEP`] adjacent logits.
 #[derive(Clone, Copy)]
-pub(crate) struct Step<'a> {
+pub(crate) struct LogitsStep<'a> {
     dtype: DType,
     bytes: &'a [u8],
 }
 
-impl Step<'_> {
+impl LogitsStep<'_> {
     /// The logits, in order.
     #[inline(always)]
     pub fn load<S: Simd>(self, simd: S) -> [f32x16<S>; 2] {
