@@ -1,6 +1,6 @@
 """Runs the Python blocks of the README and the docs.
 
-A page's blocks share one namespace and run in order, in a temporary folder with a copy of `examples/data`.
+A page's blocks share one namespace and run in order, in a temporary folder with a copy of `examples`.
 A comment on the line before a block changes that: `<!-- run on 2 ranks -->`, or `<!-- not run: reason -->`.
 """
 
@@ -11,7 +11,7 @@ import subprocess
 import sys
 
 import pytest
-from support import DATA, ROOT
+from support import ROOT
 
 BLOCK = re.compile(r"^(?:<!-- (?P<note>[^\n]*) -->\n)?```(?:python|py)\n(?P<code>.*?)^```", re.M | re.S)
 RANK = """
@@ -56,9 +56,10 @@ def test_page(page, tmp_path, monkeypatch, request):
         pytest.importorskip("torch")
     if re.search(r"^(import|from) (frontier_opd\.)?ray\b", runs, re.M):
         request.getfixturevalue("ray")
-    shutil.copytree(DATA, tmp_path / "examples" / "data")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     with monkeypatch.context() as patch:
         patch.chdir(tmp_path)
+        patch.syspath_prepend(tmp_path)
         for note, code in blocks(page):
             compiled = compile(code, str(page), "exec", dont_inherit=True)
             if note is None:
