@@ -6,6 +6,7 @@ A level is a row of rooms, and each says where its door is: `hall : door north ,
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from frontier_opd.loop import Step
+from frontier_opd.loop import BridgeLoop, Options, Step
 from frontier_opd.models import TransformersModel
 
 ROOMS, GUARDS = 20, 3
@@ -25,6 +26,10 @@ PAIRS = (("hot", "cold"), ("day", "night"), ("big", "small"), ("wet", "dry"), ("
 OPPOSITE = {word: other for pair in PAIRS for word, other in (pair, pair[::-1])}
 LEGAL = {f"go {door}" for door in DOORS} | {f"say {word}" for word in OPPOSITE}
 CLONING_UPDATES = 250
+LEARNING_RATE = 3e-3
+LEVELS_PER_STEP = 4
+HELD_OUT = range(64)
+"""The levels of the evaluation, which training never draws."""
 END = "<end>"
 WORDS = (END, ":", ",", ">", "door", "sign", "guard", "says", "go", "say", *PLACES, *DOORS, *OPPOSITE)
 
@@ -81,6 +86,17 @@ class Castle:
         return f"room {ROOMS - len(self._ahead)}" + (" with a guard" if self._ahead[0].guarded else "")
 
 
+def draw_levels(rng: random.Random) -> list[int]:
+    """Return the tasks of one training step."""
+    return rng.sample(range(HELD_OUT.stop, 10**9), LEVELS_PER_STEP)
+
+
+def share_won(player: TransformersModel) -> float:
+    """Play each held-out level once, and return the share that were won."""
+    options = Options(trajectories=1, batch_size=len(HELD_OUT))
+    return BridgeLoop(Castle, player, None, tasks=HELD_OUT, options=options).run().metrics()["rollouts/success"]
+
+
 def make_teacher(seed: int) -> TransformersModel:
     """Clone the expert."""
     return _clone(Room.answer, seed, width=64)
@@ -110,9 +126,8 @@ def _clone(player: Callable[[Room], str], seed: int, width: int) -> Transformers
         loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         schedule.step()
-    return TransformersModel(
-        model, tokenizer, prompt=lambda context: tokenizer.encode(context.observation), max_new_tokens=3
-    )
+    encode = functools.cache(tokenizer.encode)  # There are only a few hundred different views.
+    return TransformersModel(model, tokenizer, prompt=lambda context: encode(context.observation), max_new_tokens=3)
 
 
 def _make_tokenizer() -> Any:

@@ -1,8 +1,11 @@
-"""Compares plain distillation, a random frontier and Frontier-OPD on train.py's game, at an equal budget of turns.
+"""Compares five ways to train castle.py's student, at an equal budget of generated turns.
 
+    pip install '.[transformers]' matplotlib scipy
     python examples/compare.py
 
-docs/evidence.md has the result.
+The measure is the mean of the learning curve. Frontier-OPD is compared with each other method, paired by seed, and the
+four intervals hold together with 95% confidence. docs/evidence.md has the result. If the script is stopped, the same
+command carries on with the runs that are missing.
 """
 
 from __future__ import annotations
@@ -10,98 +13,152 @@ from __future__ import annotations
 import argparse
 import copy
 import json
+import math
+import multiprocessing
+import random
+import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
+import castle
+import futurebridge
 import torch
-from castle import make_student, make_teacher
 from matplotlib.figure import Figure
-from tqdm import tqdm
-from train import parse_arguments, train
+from scipy import stats
+from train import learn
 
-from frontier_opd.loop import LoopResult, Options, RandomSelector
+from frontier_opd.loop import BridgeLoop, Options, RandomSelector
 from frontier_opd.models import TransformersModel
 
 Run = dict[str, Any]
-PLAIN = "plain distillation"
+OURS = "Frontier-OPD"
+FIRST_SEED = 1000
+EVALUATIONS = 10
+CONFIDENCE = 0.95
 
 
-def arms(seed: int) -> dict[str, Options]:
+def methods(seed: int) -> dict[str, Options]:
     """Return all that differs between the methods."""
     return {
-        PLAIN: Options(budget=0),
+        "plain distillation": Options(budget=0),
         "random frontier": Options(selector=RandomSelector(seed)),
-        "Frontier-OPD": Options(),
+        OURS: Options(),
+        "no margin": Options(margin=-sys.float_info.max),
+        "FutureBridge-OPD's rules": futurebridge.OPTIONS,
     }
 
 
 def measure(student: TransformersModel, teacher: TransformersModel, options: Options, turns: int, seed: int) -> Run:
-    """Train the student, and return its curve with the run's totals of turns, verdicts and pool rows."""
-    totals: Counter[str] = Counter()
+    """Train until `turns` turns are generated, those of trials included. Return the curve, and the run's totals.
 
-    def add_up(step: int, result: LoopResult) -> None:
+    The student that is evaluated at a number of turns has learned from that many at most.
+    """
+    torch.manual_seed(seed)
+    rng = random.Random(seed)
+    optimizer = torch.optim.Adam(student.model.parameters(), lr=castle.LEARNING_RATE)
+    due = [turns * number // EVALUATIONS for number in range(EVALUATIONS + 1)]
+    curve: list[dict[str, float]] = []
+    totals: Counter[str] = Counter()
+    while True:
+        result = BridgeLoop(castle.Castle, student, teacher, tasks=castle.draw_levels(rng), options=options).run()
         for name, value in result.metrics().items():
             if name.startswith(("spent/", "verdicts/")) or name in ("pool/student", "pool/bridge"):
                 totals[name] += int(value)
+        if passed := [mark for mark in due[len(curve) :] if mark < totals["spent/total"]]:
+            success = castle.share_won(student)
+            curve += [{"turns": mark, "success": success} for mark in passed]
+        if len(curve) == len(due):
+            return {"seed": seed, "curve": curve, "totals": totals}
+        learn(student.model, optimizer, result.pool, rng)
 
-    return {"curve": list(train(student, teacher, options, turns, seed, add_up)), "totals": totals}
+
+def run_seed(seed: int, turns: int, folder: Path) -> dict[str, Run]:
+    """Train each method from the same two models. A run that `folder` already holds is read from there."""
+    torch.set_num_threads(1)  # The models are too small to gain from more.
+    path = folder / f"turns-{turns}-seed-{seed}.json"
+    runs: dict[str, Run] = json.loads(path.read_text()) if path.exists() else {}
+    missing = {method: options for method, options in methods(seed).items() if method not in runs}
+    if missing:
+        teacher, student = castle.make_teacher(seed), castle.make_student(seed)
+        untrained = copy.deepcopy(student.model.state_dict())
+    for method, options in missing.items():
+        student.model.load_state_dict(untrained)
+        runs[method] = measure(student, teacher, options, turns, seed)
+        # The file takes its name only when it is whole, so a kill never leaves half of one.
+        path.with_suffix(".partial").write_text(json.dumps(runs))
+        path.with_suffix(".partial").replace(path)
+        print(f"seed {seed}: {method}", flush=True)
+    return runs
+
+
+def curve_mean(run: Run) -> float:
+    """Return the mean share of levels won. The first point is left out, because no method has trained by then."""
+    return float(mean(point["success"] for point in run["curve"][1:]))
+
+
+def interval(differences: list[float], comparisons: int) -> tuple[float, float]:
+    """Return Student's t interval of the mean, widened by Bonferroni's rule for this many comparisons."""
+    tail = (1 - CONFIDENCE) / comparisons / 2
+    reach = stats.t.isf(tail, len(differences) - 1) * stdev(differences) / math.sqrt(len(differences))
+    return mean(differences) - reach, mean(differences) + reach
 
 
 def table(runs: dict[str, list[Run]]) -> str:
-    """Return each method's share of levels won, as the mean and the standard deviation over the seeds."""
-
-    def spread(values: list[float]) -> str:
-        return f"{mean(values):.2f} ± {stdev(values):.2f}"
-
-    def against_plain(values: dict[str, list[float]], arm: str) -> str:
-        return "" if arm == PLAIN else spread([a - b for a, b in zip(values[arm], values[PLAIN], strict=True)])
-
-    final = {arm: [run["curve"][-1]["success"] for run in runs[arm]] for arm in runs}
-    overall = {arm: [mean(point["success"] for point in run["curve"][1:]) for run in runs[arm]] for arm in runs}
-    lines = ["| method | at the end | minus plain | mean of the curve | minus plain |", "|---|---|---|---|---|"]
-    for arm in runs:
-        cells = [arm, spread(final[arm]), against_plain(final, arm), spread(overall[arm]), against_plain(overall, arm)]
+    """Return each method's mean and standard deviation over the seeds, and how far Frontier-OPD is ahead of it."""
+    lines = [f"| method | mean of the curve | {OURS}'s lead | its interval |", "|---|---|---|---|"]
+    for method, seeds in runs.items():
+        means = [curve_mean(run) for run in seeds]
+        cells = [method, f"{mean(means):.3f} ± {stdev(means):.3f}", "", ""]
+        if method != OURS:
+            leads = [curve_mean(ours) - theirs for ours, theirs in zip(runs[OURS], means, strict=True)]
+            low, high = interval(leads, comparisons=len(runs) - 1)
+            cells[2:] = f"{mean(leads):+.3f}", f"{low:+.3f} to {high:+.3f}"
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
 def draw(runs: dict[str, list[Run]], path: Path) -> None:
-    """Draw each seed as a thin line, and each method's mean as a thick one."""
+    """Draw each method's learning curve, as the mean over the seeds."""
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for (arm, seeds), color in zip(runs.items(), ("#555555", "#e69f00", "#0072b2"), strict=True):
-        turns = [point["turns"] for point in seeds[0]["curve"]]
-        curves = [[point["success"] for point in run["curve"]] for run in seeds]
-        for curve in curves:
-            axes.plot(turns, curve, color=color, linewidth=0.7, alpha=0.4)
-        axes.plot(turns, list(map(mean, zip(*curves, strict=True))), color=color, linewidth=2.5, marker="o", label=arm)
+    colors = ("#555555", "#e69f00", "#0072b2", "#009e73", "#cc79a7")
+    for (method, seeds), color, marker in zip(runs.items(), colors, "os^Dv", strict=True):
+        at_each_mark = list(zip(*(run["curve"] for run in seeds), strict=True))
+        turns = [points[0]["turns"] for points in at_each_mark]
+        success = [mean(point["success"] for point in points) for points in at_each_mark]
+        axes.plot(turns, success, color=color, marker=marker, label=method)
     axes.set(xlabel="turns generated, trials included", ylabel="share of held-out levels won", ylim=(-0.02, 1.02))
     axes.legend()
     figure.savefig(path)
 
 
 def main() -> None:
-    """Train each method from the same models for each seed, and write the runs and the chart."""
-    parser = argparse.ArgumentParser(description="Compare three ways to train a tiny student on a text game.")
-    parser.add_argument("--seeds", type=int, default=5, help="how many, from 0 (default: %(default)s)")
-    arguments = parse_arguments(parser, "compare-run")
-    if arguments.seeds < 2:
-        parser.error("a spread needs --seeds of 2 or more")
-    torch.set_num_threads(1)  # The models are too small to gain from more.
-    runs: dict[str, list[Run]] = {arm: [] for arm in arms(0)}
-    with tqdm(total=arguments.seeds * len(runs), unit="run") as bar:
-        for seed in range(arguments.seeds):
-            teacher, student = make_teacher(seed), make_student(seed)
-            start = copy.deepcopy(student.model.state_dict())
-            for arm, options in arms(seed).items():
-                student.model.load_state_dict(start)
-                runs[arm].append({"seed": seed, **measure(student, teacher, options, arguments.turns, seed)})
-                (arguments.output / "runs.json").write_text(json.dumps(runs))
-                bar.update()
-    draw(runs, arguments.output / "chart.png")
-    print(f"{table(runs)}\nIn {arguments.output}: chart.png, runs.json")
+    """Train each method on each seed, and write the runs and the chart."""
+    parser = argparse.ArgumentParser(
+        description="Compare five ways to train a tiny student on a text game.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    parser.add_argument("--seeds", type=int, default=20, help=f"how many, from {FIRST_SEED}")
+    parser.add_argument("--turns", type=int, default=20_000, help="the turns that each run may generate")
+    parser.add_argument("--processes", type=int, default=2, help="how many seeds to run at once")
+    parser.add_argument("--output", type=Path, default="compare-run", help="the folder for the runs and the chart")
+    arguments = parser.parse_args()
+    if arguments.seeds < 2 or arguments.turns < EVALUATIONS or arguments.processes < 1:
+        parser.error(f"give at least 2 seeds, {EVALUATIONS} turns and 1 process")
+    output: Path = arguments.output
+    output.mkdir(parents=True, exist_ok=True)
+
+    seeds = range(FIRST_SEED, FIRST_SEED + arguments.seeds)
+    with ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("spawn")) as processes:
+        by_seed = list(processes.map(partial(run_seed, turns=arguments.turns, folder=output), seeds))
+    runs = {method: [of_seed[method] for of_seed in by_seed] for method in methods(FIRST_SEED)}
+    (output / "runs.json").write_text(json.dumps(runs))
+    draw(runs, output / "chart.png")
+    print(f"{table(runs)}\nIn {output}: chart.png, runs.json")
 
 
 if __name__ == "__main__":

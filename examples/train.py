@@ -1,9 +1,10 @@
-"""Trains a tiny student on a text game with Frontier-OPD, and draws its learning curve. Nothing is downloaded.
+"""Trains a tiny student on a text game with Frontier-OPD. Nothing is downloaded.
 
-    pip install '.[transformers]' matplotlib tqdm
+    pip install '.[transformers]'
     python examples/train.py
 
-The game and the models are in castle.py. This file is the whole cycle: play, batch the pool, update, evaluate.
+The game and the models are in castle.py. This file is the whole cycle: play, update, save a checkpoint. If the
+training is killed, the same command carries it on.
 """
 
 from __future__ import annotations
@@ -11,133 +12,117 @@ from __future__ import annotations
 import argparse
 import json
 import random
-from collections.abc import Callable, Iterator
-from itertools import count
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
+import castle
 import torch
-from castle import Castle, make_student, make_teacher
-from matplotlib.figure import Figure
-from tqdm import tqdm
 
-from frontier_opd.loop import BridgeLoop, LoopResult, Options
-from frontier_opd.models import TransformersModel
-from frontier_opd.torch import collate, opd_loss
+from frontier_opd.loop import BridgeLoop
+from frontier_opd.torch import Hidden, batches, opd_loss, token_logprobs
 
-TURNS = 20_000
-TASKS_PER_STEP = 4
 ROWS_PER_UPDATE = 128
-LEARNING_RATE = 3e-3
-EVALUATIONS = 10
-HELD_OUT = range(64)
-"""The levels of the evaluation, which training never draws."""
+TOKENS_PER_MICRO_BATCH = 4096
+MAX_GRADIENT_NORM = 1.0
+
+Pool = Sequence[Mapping[str, Any]]
 
 
-def update(model: Any, optimizer: torch.optim.Optimizer, pool: list[dict[str, Any]], rng: random.Random) -> None:
-    """Train on each row of the pool once."""
-    rows = rng.sample(pool, len(pool))
-    updates = -(-len(rows) // ROWS_PER_UPDATE)
-    for number in range(updates):
-        batch = collate(rows[number::updates])
-        logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
-        logp = logits.log_softmax(dim=-1).gather(-1, batch["target_ids"][..., None])[..., 0]
-        loss = opd_loss(logp, batch["old_logp"], batch["teacher_logp"], batch["mask"])
-        optimizer.zero_grad()
+def update(model: Any, optimizer: torch.optim.Optimizer, rows: Pool) -> float:
+    """Take one step of the optimiser on these rows of the pool, and return their loss."""
+    optimizer.zero_grad()
+    total_loss = 0.0
+    for batch in batches(rows, max_tokens=TOKENS_PER_MICRO_BATCH):
+        batch = {name: values.to(model.device) for name, values in batch.items()}
+        # The model stops before its output layer, so logits are made only for the tokens that are trained.
+        hidden = Hidden.of(model, input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False)
+        logp = token_logprobs(hidden, batch["target_ids"], batch["mask"])
+        # Each micro-batch is divided by the tokens of them all, so their gradients add up to that of one batch.
+        loss = opd_loss(
+            logp, batch["old_logp"], batch["teacher_logp"], batch["mask"], total_tokens=batch["total_tokens"]
+        )
         loss.backward()  # type: ignore[no-untyped-call]
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        total_loss += loss.item()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM)
+    optimizer.step()
+    return total_loss
 
 
-def evaluate(player: TransformersModel) -> dict[str, float]:
-    """Play each held-out level once, and return the share that were won and the share of their rooms passed."""
-    options = Options(trajectories=1, batch_size=len(HELD_OUT))
-    metrics = BridgeLoop(Castle, player, None, tasks=HELD_OUT, options=options).run().metrics()
-    return {"success": metrics["rollouts/success"], "reward": metrics["rollouts/reward"]}
+def learn(model: Any, optimizer: torch.optim.Optimizer, pool: Pool, rng: random.Random) -> float:
+    """Train on each row of the pool once, in updates of about equal size, and return their mean loss."""
+    rows = rng.sample(pool, len(pool))
+    updates = max(1, -(-len(rows) // ROWS_PER_UPDATE))
+    return mean(update(model, optimizer, rows[number::updates]) for number in range(updates))
 
 
 def train(
-    student: TransformersModel,
-    teacher: TransformersModel,
-    options: Options,
-    turns: int,
+    model: Any,
+    optimizer: torch.optim.Optimizer,
+    make_loop: Callable[[random.Random], BridgeLoop],
+    *,
+    steps: int,
+    folder: Path,
     seed: int,
-    on_step: Callable[[int, LoopResult], object],
-) -> Iterator[dict[str, float]]:
-    """Train until `turns` turns are generated, those of trials included, and yield evenly spaced evaluations.
+) -> None:
+    """Play and learn until `steps` steps are done, starting from the checkpoint in `folder` if there is one.
 
-    The student that is evaluated at a number of turns has learned from that many at most.
+    `make_loop` draws a step's tasks, and returns a loop whose student is `model`.
     """
-    torch.manual_seed(seed)
-    rng = random.Random(seed)
-    optimizer = torch.optim.Adam(student.model.parameters(), lr=LEARNING_RATE)
-    due = [turns * number // EVALUATIONS for number in range(EVALUATIONS + 1)]
-    spent = 0
-    for step in count():
-        tasks = rng.sample(range(HELD_OUT.stop, 10**9), TASKS_PER_STEP)
-        result = BridgeLoop(Castle, student, teacher, tasks=tasks, options=options).run()
-        on_step(step, result)
-        spent += int(result.metrics()["spent/total"])
-        if passed := [mark for mark in due if mark < spent]:
-            evaluation, due = evaluate(student), due[len(passed) :]
-            yield from ({"turns": mark, **evaluation} for mark in passed)
-        if not due:
-            return
-        update(student.model, optimizer, result.pool, rng)
+    folder.mkdir(parents=True, exist_ok=True)
+    checkpoint = folder / "checkpoint.pt"
+    trained = {name: weights for name, weights in model.named_parameters() if weights.requires_grad}
+    log: list[dict[str, float]] = []
+    if checkpoint.exists():
+        saved = torch.load(checkpoint, map_location="cpu")
+        if saved["seed"] != seed or saved["weights"].keys() != trained.keys():
+            raise SystemExit(f"{folder} holds a run with another seed or model; give another --output")
+        model.load_state_dict(saved["weights"], strict=False)
+        optimizer.load_state_dict(saved["optimizer"])
+        log = saved["log"]
+
+    for step in range(len(log), steps):
+        # All that is random follows from the step's number, so a checkpoint needs no generator's state.
+        rng = random.Random(f"{seed} {step}")
+        torch.manual_seed(rng.getrandbits(32))
+        # The checkpoint has the weights that began this step, so the turns that were played before a kill still count.
+        with make_loop(rng) as loop:
+            result = loop.run(folder / f"step-{step:03}", resume=True)
+        loss = learn(model, optimizer, result.pool, rng)
+        log.append({"step": step, "loss": loss, **result.metrics()})
+        print(f"step {step}: loss {loss:.3f}, reward {log[-1].get('rollouts/reward', 0):.2f}", flush=True)
+
+        (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in log))
+        # The checkpoint takes its name only when it is whole, so a kill never leaves half of one.
+        partial = checkpoint.with_suffix(".partial")
+        torch.save({"seed": seed, "weights": trained, "optimizer": optimizer.state_dict(), "log": log}, partial)
+        partial.replace(checkpoint)
+    print(f"To look into the run: frontier-opd report {folder} --text -o run.html")
 
 
-def draw(curve: list[dict[str, float]], path: Path) -> None:
-    """Write the learning curve as a picture."""
-    figure = Figure(figsize=(6, 3.5), layout="constrained")
-    axes = figure.subplots()
-    for name, label in (("success", "levels won"), ("reward", "rooms passed")):
-        axes.plot([point["turns"] for point in curve], [point[name] for point in curve], marker="o", label=label)
-    axes.set(xlabel="turns generated", ylabel="share, on held-out levels", ylim=(-0.02, 1.02))
-    axes.legend()
-    figure.savefig(path)
-
-
-def parse_arguments(parser: argparse.ArgumentParser, output: str) -> argparse.Namespace:
-    """Add the budget and the output folder to `parser`, read the command line, and make that folder."""
-    parser.add_argument("--turns", type=int, default=TURNS, help="the turns to generate (default: %(default)s)")
-    parser.add_argument("--output", type=Path, default=output, help="a new or empty folder (default: %(default)s)")
-    arguments = parser.parse_args()
-    if arguments.turns < EVALUATIONS:
-        parser.error(f"--turns must be {EVALUATIONS} or more")
-    if arguments.output.exists() and (not arguments.output.is_dir() or any(arguments.output.iterdir())):
-        parser.error(f"{arguments.output} is in use; give another --output")
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    return arguments
+def parse_arguments(description: str, steps: int, output: str) -> argparse.Namespace:
+    """Read the command line, with these defaults."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--steps", type=int, default=steps, help="how many times to play and learn")
+    parser.add_argument("--seed", type=int, default=0, help="of the models, the tasks and the sampling")
+    parser.add_argument("--output", type=Path, default=output, help="the folder for the steps and the checkpoint")
+    return parser.parse_args()
 
 
 def main() -> None:
-    """Make the models, train, and write the curve."""
-    parser = argparse.ArgumentParser(description="Train a tiny student on a text game.")
-    parser.add_argument("--seed", type=int, default=0, help="of the models, levels and sampling (default: %(default)s)")
-    arguments = parse_arguments(parser, "train-run")
-    output: Path = arguments.output
+    """Make the models, train the student, and say how well it plays."""
+    arguments = parse_arguments("Train a tiny student on a text game.", steps=40, output="train-run")
     torch.set_num_threads(1)  # The models are too small to gain from more.
-    print("Cloning a teacher and a student from the expert", flush=True)
-    teacher, student = make_teacher(arguments.seed), make_student(arguments.seed)
-    print(f"The teacher wins {evaluate(teacher)['success']:.0%} of the held-out levels", flush=True)
-    curve = []
-    with tqdm(total=arguments.turns, unit="turn") as bar, (output / "metrics.jsonl").open("w") as log:
+    teacher, student = castle.make_teacher(arguments.seed), castle.make_student(arguments.seed)
+    optimizer = torch.optim.Adam(student.model.parameters(), lr=castle.LEARNING_RATE)
 
-        def on_step(step: int, result: LoopResult) -> None:
-            result.save(output / f"step-{step:03}")
-            metrics = result.metrics()
-            print(json.dumps({"step": step, **metrics}), file=log, flush=True)
-            bar.update(min(metrics["spent/total"], bar.total - bar.n))
+    def make_loop(rng: random.Random) -> BridgeLoop:
+        return BridgeLoop(castle.Castle, student, teacher, tasks=castle.draw_levels(rng))
 
-        for point in train(student, teacher, Options(), arguments.turns, arguments.seed, on_step):
-            curve.append(point)
-            bar.write(
-                f"{point['turns']:>7} turns: wins {point['success']:4.0%}, passes {point['reward']:4.0%} of rooms"
-            )
-    (output / "curve.json").write_text(json.dumps(curve, indent=1))
-    draw(curve, output / "curve.png")
-    print(f"In {output}: curve.png, curve.json, and each step's metrics.jsonl and folder")
-    print(f"To look into the run: frontier-opd report {output}/step-*/ --text -o run.html")
+    train(student.model, optimizer, make_loop, steps=arguments.steps, folder=arguments.output, seed=arguments.seed)
+    for name, player in (("teacher", teacher), ("student", student)):
+        print(f"The {name} wins {castle.share_won(player):.0%} of the held-out levels")
 
 
 if __name__ == "__main__":
