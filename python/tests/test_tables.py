@@ -199,5 +199,5 @@ def test_a_dictionary_cannot_claim_more_values_than_it_holds(tmp_path):
     # In Thrift: the dictionary's header, its first field, and then the count of 1, which becomes 2**24.
     header, one, many = b"\x4c\x15", b"\x02", b"\x80\x80\x80\x10"
     path.write_bytes(path.read_bytes().replace(header + one, header + many, 1))
-    with pytest.raises(ValueError, match="damaged.*claims more values than it holds"):
+    with pytest.raises(ValueError, match=r"damaged.*claims more values than it holds"):
         fo.read_rollouts(path, needs="scores")
