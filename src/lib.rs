@@ -1,6 +1,6 @@
 //! Scores student and teacher log-probs for on-policy distillation, with the same bits on CPU and GPU.
 //!
-//! Data flows one way, and only the first two steps see tokens:
+//! Data flows one way, in these steps:
 //!
 //! | step | start at |
 //! |---|---|
