@@ -116,7 +116,11 @@ class _Torch(Library):
             raise ValueError(f"{name} has no memory of its own: its storage was freed or shrunk, as FSDP does")
 
     def check_lendable(self, name: str, array: AnyArray) -> None:
-        """Also refuses a tensor that wraps another. Its storage starts at address 0, and a slice of it just above."""
+        """Runs `check_readable`, and also refuses a tensor that only wraps another, such as a DTensor.
+
+        A wrapper's storage starts at address 0. So its `data_ptr()` is just its offset in bytes, which is above 0 for a
+        slice.
+        """
         self.check_readable(name, array)
         if array.data_ptr() == array.storage_offset() * array.element_size() and array.numel():
             raise ValueError(
@@ -131,11 +135,12 @@ class _Torch(Library):
         device, allocate, dtypes = array.device, self.torch.empty, self.dtypes
 
         def empty(shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
-            # By keyword: torch takes half as long again to parse a tuple by position.
+            # The shape is passed by keyword, because torch takes 1.5 times as long to parse it by position.
             result = allocate(size=shape, dtype=dtypes[dtype], device=device)
             return result, result.data_ptr()
 
-        # The call that Triton and torch.compile make. torch.cuda.current_stream takes as long as the kernel.
+        # Triton and torch.compile use this private call too. The public torch.cuda.current_stream takes as long as our
+        # kernel does.
         return self.torch._C._cuda_getCurrentRawStream(device.index), empty
 
     def adopt(self, result: NDArray[Any], like: AnyArray) -> Any:
@@ -212,7 +217,7 @@ class _DLPack(Library):
         if not hasattr(like, "__array_namespace__"):
             return result
         adopted = like.__array_namespace__().asarray(result, device=like.device)
-        # JAX rounds float64 to float32 unless told otherwise. The bits matter more than the kind.
+        # JAX rounds float64 to float32 unless told otherwise. If it did, return the exact numpy array instead.
         return adopted if str(adopted.dtype).endswith(result.dtype.name) else result
 
 
@@ -291,7 +296,8 @@ class Call:
         if library is NUMPY and type(array) is not np.ndarray and is_list(array):
             return self.lend(name, list(array), list_dtype)
         if library is not self.library and library.on_gpu(array):
-            # It has a stream and an allocator of its own, which know nothing of this call's work.
+            # This array belongs to another GPU library, whose stream and allocator know nothing of this call's work. So
+            # it is lent through DLPack, and the call waits for the GPU before it returns.
             self.wait = True
             if isinstance(library, _Torch):
                 library.check_lendable(name, array)

@@ -23,7 +23,7 @@ LABELS: tuple[str, ...] = ("task", "trajectory", "turn", "state", "remaining_tur
 
 
 def column(name: str, values: AnyArray) -> object:
-    """Ids, counts or flags: a list or an int64 array, or else the one value."""
+    """Converts a column of ids, counts or flags to a list or an int64 array. A single value stays a single value."""
     if values is None or isinstance(values, (list, str, bytes, int, float)):
         return values
     if isinstance(values, Sequence):
@@ -68,7 +68,10 @@ def field_of(record: Mapping[str, Any], name: str) -> Any:
 
 
 def refuse_rounded(name: str, values: AnyArray) -> None:
-    """Holds ids to the readers' rule about narrow floats, which cannot apply once they have become Python's floats."""
+    """Refuses ids or counts whose float type may have rounded them, as bfloat16 rounds 257 to 256.
+
+    The readers have the same rule, but they cannot apply it once the values have been widened to Python's floats.
+    """
     # numpy's kind for bfloat16 is "V".
     if to_numpy(name, values).dtype.kind in "fV":
         _native.refuse_rounded(library_of(values).lend(name, values, 0))

@@ -62,7 +62,7 @@ def table_rows(data: Any, labels: Iterable[str] = LABELS) -> Any:
         names, rows = data.column_names, data.to_pylist()
     else:
         return data
-    # In the rows, every float is a float64.
+    # The rows hold every float as a float64. So look for rounded ids in the columns, which still have their types.
     for label in labels:
         if label in names:
             refuse_rounded(label, data[label])

@@ -32,7 +32,7 @@ Role: TypeAlias = Literal["rollouts", "trials"]
 _SIDES = ("student_logp", "teacher_logp")
 _INTEGERS = (*LABELS, "lengths", "offsets")
 _ALWAYS_PASSED_ENTRIES = 64
-"""A list or a text of no more than this goes to the readers whatever its name."""
+"""`_Lightener` never empties a list or a text of at most this many entries, whatever its field is called."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,10 +119,12 @@ def from_rows(rows: list[Any], name: str, role: Role, reading: Reading) -> Input
 
 
 class _Lightener:
-    """Leaves out of the JSON what went as arrays, and the contents of bulky fields that the readers do not look for.
+    """Shrinks a row before it is written as JSON for the native readers.
 
-    The readers look at a field of another name only to see whether it is a mask or a length. A list or a text that is
-    longer than the log-probs is neither, and prompts, which grow with the square of an episode's turns, are such.
+    It drops the fields that were already passed as arrays. It also empties each list or text that the readers do not
+    look for and that is longer than the log-probs. The readers examine an unknown field only to see whether it is a
+    mask or a length, and one so long is neither. This matters for prompts, whose total size grows with the square of an
+    episode's turns.
     """
 
     def __init__(self, reading: Reading, packed: Collection[str]) -> None:
@@ -169,16 +171,19 @@ def _lend(arrays: Mapping[str, NDArray[Any]]) -> list[Array]:
 
 
 def _packed(rows: list[Any], reading: Reading) -> tuple[dict[str, NDArray[Any]], NDArray[np.int64] | None]:
-    """The per-token fields that are flat rows of numbers as long as the student's, end to end, and their offsets.
+    """Joins each per-token field of all the rows into one array, and returns those arrays and the rows' offsets.
 
-    There are none unless both sides are. What is not packed goes as JSON, and the readers say if it is wrong.
+    A field is packed only if every row holds it as a flat list of numbers, as long as the student's log-probs. If
+    either side's log-probs cannot be packed, nothing is. What is not packed goes as JSON, and the readers say if it is
+    wrong.
     """
     if not rows or "offsets" in reading.fields:
         return {}, None
     sides, arrays = reading.sources(*_SIDES), {}
     lengths: list[int] | None = None
     for source in reading.per_token_sources():
-        # JSON would keep a bool from passing for a log-prob or a token's id.
+        # Only a mask may be packed from bools. Bools in another field go as JSON, so that the readers do not take them
+        # for log-probs or token ids.
         parts = _number_rows(rows, source, "fiub" if [source] == reading.sources("mask") else "fiu")
         if parts is not None and lengths in (None, its_lengths := list(map(len, parts))):
             # An empty list is float64 to numpy, and would widen the others.

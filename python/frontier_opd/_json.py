@@ -36,7 +36,7 @@ def lines(records: Iterable[Any], place: str, labels: Collection[str] = LABELS, 
         try:
             has_arrays = False
             line = encode(record)
-            # Python's own floats are as wide as JSON's.
+            # Only an array or a tensor can have a float type narrow enough to have rounded an id.
             for name in labels if has_arrays else ():
                 if hasattr(value := field_of(record, name), "dtype"):
                     refuse_rounded(name, value)

@@ -97,7 +97,7 @@ def for_users(row: Row) -> Row:
 
 
 def as_held(row: Row) -> Row:
-    """Return a plain copy of a row, in which any `Prompt` is still one."""
+    """Return a plain dict with the row's fields, without expanding its `Prompt` to a list."""
     return dict(dict.items(row))
 
 

@@ -39,7 +39,7 @@ def pack(student: AnyArray, teacher: AnyArray, mask: AnyArray, wait: bool) -> Pa
     """Packs the inputs if the student or the teacher is ragged. `wait` allows a wait for the GPU."""
     if packed := _pack_jagged([student, teacher] if mask is None else [student, teacher, mask], wait):
         return packed
-    # A mask in lists fits regular arrays as it is, and packing for its sake would copy them.
+    # If only the mask is a list of rows, it can be used with the padded log-probs. Packing would copy those.
     if not (is_ragged(student) or is_ragged(teacher)):
         return None
     sides, lengths = matching_rows(student, teacher, mask)
@@ -98,8 +98,11 @@ def _on_host(name: str, integers: AnyArray) -> NDArray[Any]:
 def _pack_jagged(inputs: list[Any], wait: bool) -> Packed | None:
     """The values and offsets of jagged tensors of numbers whose rows lie end to end, with no copy.
 
-    None for any other inputs, and if their rows differ, for `pack` to say where. This reads a jagged tensor's fields,
-    since each of its methods goes through torch's dispatch in Python, and takes longer than a whole call of ours.
+    Returns None for any other inputs. It also returns None if the tensors' row lengths differ, so that `pack` takes its
+    slow path, whose error names the row.
+
+    This reads a jagged tensor's private fields, since each of its methods goes through torch's dispatch in Python, and
+    takes longer than a whole call of ours.
     """
     for tensor in inputs:
         if not hasattr(tensor, "_ragged_idx") or tensor._lengths is not None or tensor._values.ndim != 1:
@@ -114,7 +117,8 @@ def _pack_jagged(inputs: list[Any], wait: bool) -> Packed | None:
         if (theirs.shape, theirs.device) != (offsets.shape, offsets.device):
             return None
         if offsets.is_cuda and not wait:
-            # The kernel reports both responses beside a negative offset as bad_layout.
+            # Comparing the offsets on the host would wait for the GPU. So each offset that differs is set to -1, and
+            # the kernel reports the responses on both sides of it as bad_layout.
             offsets = torch.where(offsets == theirs, offsets, -1)
         elif not torch.equal(offsets, theirs):
             return None

@@ -193,8 +193,9 @@ class Judged(Decisions):
     def with_gains(self, gains: ArrayLike) -> Judged:
         """Decides again by a gain of your own for each trial, in place of the gain in agreement.
 
-        The gates come first: a trial whose `gain` here is NaN keeps its verdict, whatever you give for it. Each of the
-        others is accepted if your gain reaches the margin. None or NaN for one of those gives `unscored_response`.
+        A trial that failed a gate, such as `replay_failed`, has NaN in `self.gain`. It keeps its verdict, whatever you
+        give for it. Each of the others is accepted if your gain reaches the margin. None or NaN for one of those gives
+        `unscored_response`.
         """
         ruling = replace(self._ruling, gains=floats("gains", gains).tolist())
         return Judged(self._origin, ruling, self._records, self._trials)

@@ -7,7 +7,8 @@
 use super::token::Token;
 use crate::Side;
 
-/// Sides that correlate less than this are apart. That is worth a closer look, but a weak student is rightly so.
+/// The sides are called apart if their changes correlate by less than this. That is worth a closer look, but is no
+/// fault by itself, since a weak student is rightly apart from its teacher.
 pub(super) const APART: f32 = 0.35;
 
 /// Sums over pairs of a student's change and a teacher's change.

@@ -1,4 +1,5 @@
-//! What is kept of one response's tokens, to tell later how they were recorded. Its size has a fixed limit.
+//! The summary of one response's log-probs that the guard tests, once the log-probs themselves have been dropped. Its
+//! size has a fixed limit, however long the response is.
 
 use serde::{Deserialize, Serialize};
 
@@ -24,21 +25,22 @@ pub(crate) struct Evidence {
     pub(super) ends: Ends,
     /// The tokens at the ends that repeat a value which padding could have.
     pub(super) end_run: Option<EndRun>,
-    /// The other active tokens, or excerpts of them.
+    /// The active tokens outside `end_run`. If there are more than 128, it holds four excerpts of 32.
     pub(super) sample: Box<[Token]>,
     /// The part of a long response that looks worst, if any looks bad.
     pub(super) stretch: Option<Box<Stretch>>,
     pub(super) ties: Ties,
     /// Whether every active value of the student, and of the teacher, is exactly 0.
     zero_sides: [bool; 2],
-    /// Whether the response is worth testing. By chance, many right responses are.
+    /// Whether the quick look in `screen` found anything suspicious. This is no fault: many right responses are odd by
+    /// chance. It only tells `groups` where to run the real tests.
     pub(super) is_odd: bool,
 }
 
 /// How many active tokens have the same value on both sides.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Ties {
-    /// Those at 0, or next to it.
+    /// The ties above [`CERTAIN`], which are at 0 or next to it. `uncertain` counts all the others.
     pub certain: u32,
     pub uncertain: u32,
 }

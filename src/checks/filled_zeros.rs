@@ -12,24 +12,28 @@ use super::groups::Group;
 use super::token::{HARD, JUST_BELOW_ZERO, SIDES, SURE, context, other, shape, share, surprise};
 use crate::Side;
 
-/// Each response is cut into this many quarters, since the zeros may fill only its start or its end.
+/// Zeros are counted separately in each quarter of a response, since they may fill only its start or its end.
 const QUARTERS: usize = 4;
 /// There must be zeros on this many different tokens that the other side finds hard.
 const FEWEST_ZEROS: usize = 20;
 /// A model that loops is sure of tokens which the other all but rules out. So the zeros of the side that wrote the
 /// tokens do not count where the other side is this many nats below 0.
 const RULED_OUT_NATS: f32 = 6.0;
-/// The zeros must also fall on this share of such tokens.
+/// The zeros must also fall on at least this share of the tokens that the other side finds hard.
 const LEAST_SHARE: f32 = 0.15;
-/// Zeros are blind if their share of the hard tokens is at least this much of their share of the easy ones.
+/// Zeros are blind if their rate on hard tokens is at least this fraction of their rate on easy ones. For example, a
+/// side that is 0 on 50% of the easy tokens must be 0 on 30% of the hard ones.
 const BLIND: f32 = 0.6;
-/// Less is enough for a side that tells -0.001 from 0, since it is hardly ever exactly 0 on a hard token.
+/// Replaces [`BLIND`] for a side that is recorded finely (see [`FINE`]). Such a side is hardly ever exactly 0 on a hard
+/// token, so a lower rate is already suspicious.
 const BLIND_IF_FINE: f32 = 0.45;
-/// A sure model's values can be nearly all 0, and then the two shares are alike whatever the cause. So beyond this
-/// share of the easy tokens, zeros are blind only if they are [`SOLID`], with hardly a real value among them.
+/// A very sure model can rightly be 0 on nearly every token, and then its rates on hard and easy tokens are alike too.
+/// So if a side is 0 on more than this share of the easy tokens, its zeros count as blind only if they cover the share
+/// [`SOLID`] of all the tokens.
 const NEARLY_ALL: f32 = 0.8;
 const SOLID: f32 = 0.99;
-/// A side tells -0.001 from 0 if this share of its values are just below 0.
+/// A side is fine, meaning precise enough to keep -0.001 apart from 0 as f32 does, if at least this share of its values
+/// are [`JUST_BELOW_ZERO`].
 const FINE: f32 = 0.02;
 /// A side knows more than the other if it is sure, without being 0, of this share of the other's hard tokens.
 const KNOWS_MORE: f32 = 0.25;
@@ -70,7 +74,8 @@ impl Zeros {
         let mut seen_hard = HashSet::new();
         let mut seen_easy = [[false; 1 << u8::BITS]; QUARTERS];
         for row in &group.rows {
-            // A format's first and last tokens may be forced, or drilled into one model alone.
+            // The first and last tokens are skipped. A response format may force them, or only one model may have been
+            // trained on them, so a zero there can be right.
             for at in 1..row.len() - 1 {
                 if side == author && row[at].of(other(side)) >= ruled_out {
                     continue;

@@ -19,7 +19,8 @@ const MOST_TOKENS: usize = Changes::CAPACITY / 4;
 const MOST_GROUPS: usize = 32;
 /// A file is tested if this share of its responses look odd.
 const LEAST_ODD_IN_FILE: f32 = 0.25;
-/// Tasks and trajectories are many and small, so more of their responses must.
+/// A task or a trajectory is tested if this share of its responses look odd. The bar is higher than a file's, because
+/// these groups are many and small.
 const LEAST_ODD_IN_TASK: f32 = 0.5;
 /// Odd responses are tested together if they are this share of the batch. Any large batch has a few by chance.
 const LEAST_ODD_TOGETHER: f32 = 0.125;
@@ -58,7 +59,8 @@ pub(super) struct Group<'a> {
     pub rows: Vec<&'a [Token]>,
     /// The responses that they come from.
     pub evidence: Vec<&'a Evidence>,
-    /// Whether it is made of what looked worst, so that a poor likeness alone proves nothing.
+    /// Whether these rows were picked because they looked odd. If so, a low correlation between the sides proves
+    /// nothing, since that may be why they were picked.
     pub is_picked: bool,
     /// Where its one row starts in the response, if that row is a stretch of a long one.
     pub start: Option<usize>,
@@ -147,7 +149,8 @@ impl Scope {
     }
 }
 
-/// Keeps the groups in which `least_share` of the responses look odd. Those with the most beyond half come first.
+/// Keeps the groups in which at least `least_share` of the testable responses look odd. The groups in which odd
+/// responses outnumber the others by the most come first.
 fn odd_groups(members: &[Member], groups: Vec<Vec<usize>>, least_share: f32) -> Vec<Vec<usize>> {
     let mut ranked = Vec::new();
     for group in groups {
@@ -201,7 +204,7 @@ impl<'a> Suspects<'a> {
     }
 }
 
-/// One test on its way through a batch.
+/// The state of running one test over a batch's groups. `blamed` marks the responses that are already reported.
 struct Search<'s, 'a> {
     members: &'a [Member<'a>],
     test: Test<'s>,
@@ -226,7 +229,7 @@ impl Search<'_, '_> {
         }
     }
 
-    /// Tests as one the groups that are each too small to tell.
+    /// Tests these responses as one group, to find a fault that is spread over groups too small to show it alone.
     fn test_together(&mut self, indices: impl Iterator<Item = usize> + Clone, scope: &str) {
         let unblamed = indices.clone().filter(|&index| !self.blamed[index]).count();
         if share(unblamed, self.members.len()) >= LEAST_ODD_TOGETHER {

@@ -20,7 +20,8 @@ use crate::base::text::counted;
 use crate::records::TokenIds;
 use crate::{Side, Status};
 
-/// Rollouts, bridges and continuations are scored by different code, so each is judged apart. These sides wrote them.
+/// The author, meaning the model that sampled the tokens, of the rollouts, of the bridges and of the continuations. A
+/// user's code scores these three in different places, so each is judged separately.
 const AUTHORS: [Side; 3] = [Side::Student, Side::Teacher, Side::Student];
 
 pub(super) struct Guard<'a> {
@@ -103,7 +104,7 @@ impl<'a> Guard<'a> {
         for members in &self.scored {
             let Some(first) = members.first() else { continue };
             let Some((kind, particulars)) = alignment::doubt(&Group::of_all(members)) else { continue };
-            // Trials are few, so it is no news that they cannot tell.
+            // There are usually too few trials to show their alignment, so for them only a possible shift is noted.
             if !first.is_in_trial || kind == Kind::PossibleShift {
                 findings.add(kind, members.len(), &first.response.place, || particulars);
             }

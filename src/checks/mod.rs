@@ -117,7 +117,8 @@ pub(crate) fn examine(
     })
 }
 
-/// Whether every response has the same labels given. A file that never has one is a choice, but a row that lacks one is a loss.
+/// Whether all the responses have the same set of labels. A label that no row has was left out on purpose, as in a file
+/// that is only to be scored. A label that only some rows lack was lost, which is a fault.
 fn alike(responses: &[Response]) -> bool {
     let given = |Response { labels, .. }: &Response| {
         let names = [&labels.task, &labels.trajectory, &labels.state].map(Option::is_some);

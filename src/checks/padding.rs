@@ -18,11 +18,14 @@ use crate::records::Ends;
 const TOKENS_BESIDE: usize = 16;
 /// A run begins abruptly if at most this share of those tokens have its value already.
 const MOST_ALIKE_BESIDE: f32 = 0.34;
-/// Fewer rows than this show no pattern. The same number of different lengths shows that the runs are no format.
+/// It takes this many rows with a run to show a pattern. If the runs also have this many different lengths, they are
+/// not the fixed opening or ending of a response format.
 const FEWEST_ROWS: usize = 4;
-/// Of the rows that have a padded width, at least this share are padded. Loops that hit a length limit are rarer.
+/// Among the responses that are as long as some row with a run, at least this share must have a run. Padding is on most
+/// rows of its width, whereas few responses loop until they hit a length limit.
 const LEAST_SHARE_PADDED: f32 = 0.33;
-/// Rows are padded a batch at a time, so at least this share have the same width as the one before.
+/// A trainer pads a whole batch to one width. So at least this share of the rows with a run must be exactly as wide as
+/// the previous such row.
 const LEAST_SHARE_AS_WIDE: f32 = 0.6;
 /// A run of this many tokens is too long for the usual ending of a format.
 const LONG_RUN_TOKENS: u32 = 32;
@@ -139,7 +142,8 @@ fn fill_a_common_width<'a>(fillers: &[Row<'a>], members: &[Member]) -> bool {
     }
     let widths: HashSet<u32> = rows.iter().map(Row::width).collect();
     let of_those_widths = members.iter().filter(|member| widths.contains(&member.tokens())).count();
-    // Neighbours of one task and one size may be one response, whose values drift as it is repeated.
+    // Two neighbours with the same task, width and run length may be one response that the agent repeated, with
+    // slightly different values. Their equal width is no sign of padding, so such pairs are left out.
     let size = |row: &Row<'a>| (row.member.task, row.width(), row.run.tokens);
     let pairs = || rows.windows(2).filter(|pair| pair[0].member.task.is_none() || size(&pair[0]) != size(&pair[1]));
     let as_wide = pairs().filter(|pair| pair[0].width() == pair[1].width()).count();
@@ -147,7 +151,9 @@ fn fill_a_common_width<'a>(fillers: &[Row<'a>], members: &[Member]) -> bool {
         && share(as_wide, pairs().count()) >= LEAST_SHARE_AS_WIDE
 }
 
-/// Whether the runs have a few fixed lengths, and are either short or the opening of a brief call.
+/// Whether the runs could be fixed text that both models are sure of, such as the boilerplate of a tool call. They must
+/// have fewer than [`FEWEST_ROWS`] different lengths. Also, either one of those lengths is short, or every run opens
+/// its response and only a few tokens follow it.
 fn could_be_a_format(rows: &[Row]) -> bool {
     let lengths: HashSet<u32> = rows.iter().map(|row| row.run.tokens).collect();
     let is_short = lengths.iter().any(|&length| length < LONG_RUN_TOKENS);

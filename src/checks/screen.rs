@@ -73,8 +73,9 @@ fn badness(block: &[Token]) -> i32 {
     }
 }
 
-/// The start of the run of blocks in which the bad ones most outnumber the right ones, if they do by two or more.
-/// `offset` is the number of active tokens before `tokens`.
+/// Finds the run of consecutive blocks in which the bad ones outnumber the right ones by the most, and returns up to
+/// [`STRETCH_TOKENS`] tokens from its start. Returns `None` unless they outnumber them by two or more. `offset` is the
+/// number of active tokens before `tokens`.
 #[inline(always)]
 pub(super) fn worst_stretch(tokens: &[Token], offset: usize) -> Option<Box<Stretch>> {
     let (mut start, mut excess) = (0, 0);

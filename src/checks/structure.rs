@@ -46,7 +46,7 @@ pub(crate) fn turns<'a>(rollouts: &'a [Response], findings: &mut Findings) -> Tu
     turns
 }
 
-/// Finds tasks, trajectories and states that are 3 in one row and "3" in another, and so fall in two.
+/// Finds a task, trajectory or state whose id is 3 in one row and "3" in another, and which would be counted as two.
 pub(crate) fn mixed_ids(rollouts: &[Response], trials: &[TrialRecord], findings: &mut Findings) {
     let recorded = rollouts.iter().map(|Response { place, labels, .. }| {
         (place, [&labels.task, &labels.trajectory, &labels.state].map(Option::as_ref))
@@ -92,8 +92,9 @@ pub(crate) fn eligibility(turns: &Turns, options: &SelectOptions, findings: &mut
     Ok(())
 }
 
-/// Finds keys that are too fine or too coarse, over the tasks that have several trajectories.
-/// Every trajectory of a task starts alike, so first turns say nothing and are left out.
+/// Finds state keys that are too fine, so that trajectories almost never share one, or too coarse, so that almost all
+/// visits have the same one. Only tasks with several trajectories count. First turns are left out, because every
+/// trajectory of a task starts in the same state.
 pub(crate) fn sharing(turns: &Turns, findings: &mut Findings) {
     /// Fewer visits than this show nothing.
     const ENOUGH_VISITS: usize = 20;
@@ -132,7 +133,8 @@ pub(crate) fn sharing(turns: &Turns, findings: &mut Findings) {
                 of(shared, "are to a state that another trajectory reaches")
             });
         }
-        // Trajectories that start alike still share keys that hold the step number, but only turn for turn.
+        // No state recurs at another turn, which suggests that the key includes the step number. Trajectories that
+        // start with the same actions still share such keys, so the test above does not catch them.
         _ if across_turns == 0 => findings.add_general(Kind::StatesNeverShared, tasks, || {
             of(shared, "are to a shared state, but no state occurs at two different turns")
         }),

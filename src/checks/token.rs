@@ -1,4 +1,5 @@
-//! A token's two log-probs in two bytes, and the words that every test uses for them.
+//! A token's two log-probs, compressed to a byte each, and the terms that the guard's tests share: surprise, hard,
+//! sure, marker, shape and context. A token is easy for a model if it is not hard.
 
 use std::ops::RangeInclusive;
 
@@ -18,7 +19,8 @@ pub(super) const HARD: Surprise = surprise(-1.0);
 pub(super) const SURE: Surprise = surprise(-0.15);
 /// Values that are just below 0. A log-softmax in 16 bits and top-p both turn them into exactly 0.
 pub(super) const JUST_BELOW_ZERO: RangeInclusive<Surprise> = 1..=surprise(-0.003);
-/// Far below what guessing scores in any vocabulary, so no model writes such tokens one after another.
+/// A log-prob of -15 is far below that of a uniform guess in any vocabulary. A run of tokens at this surprise or more
+/// was therefore not sampled by a model.
 pub(super) const UNWRITTEN: Surprise = surprise(-15.0);
 /// At this surprise or more, a value that repeats is a marker such as -100 and no model's opinion.
 pub(super) const MARKER: Surprise = surprise(-50.0);
@@ -83,13 +85,15 @@ impl Token {
     }
 }
 
-/// The tokens in a [`shape`]. A response with fewer says nothing of alignment: two models' habits look like a shift.
+/// The number of tokens in a [`shape`]. Shorter responses are left out of the tests of alignment, because over so few
+/// tokens an ordinary difference between two models can look like a shift.
 pub(super) const WINDOW: usize = 8;
 
 /// A response of up to this many tokens can be a single choice, such as a word and the end token.
 pub(super) const BRIEF_TOKENS: u32 = 3;
 
-/// Which of the tokens around `at` stand out as surprising to a side, with a bit for each.
+/// A fingerprint of the eight tokens around `at`, with a bit for each. The bit is 1 if `side` finds that token clearly
+/// more surprising than their mean. For example, one hard token among seven sure ones gives `0b0000_1000`.
 ///
 /// An agent that loops repeats a few tokens many times, and that must not pass for much evidence. Its values drift
 /// from one repeat to the next but keep their shape, so the tests count each shape once.
@@ -102,8 +106,9 @@ pub(super) fn shape(tokens: &[Token], at: usize, side: Side) -> u8 {
     window.iter().fold(0, |bits, &surprise| (bits << 1) | u8::from(surprise > bar))
 }
 
-/// What tells one hard token from another that is no repeat of it: its [`shape`], and how far back the last hard token
-/// was. A strong model's hard tokens stand alone, so they have the same shape and differ only in that distance.
+/// A key for counting hard tokens without their repeats: the token's [`shape`], and the distance back to the previous
+/// hard token. The shape alone would not do. A strong model's hard tokens are isolated, so they all have the same
+/// shape, and only that distance tells them apart.
 pub(super) fn context(tokens: &[Token], at: usize, side: Side) -> (u8, usize) {
     /// All longer distances count as this one.
     const FURTHEST_BACK: usize = 32;

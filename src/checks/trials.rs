@@ -10,18 +10,20 @@ use super::{Response, TrialRecord};
 use crate::Status;
 use crate::base::text::counted;
 
-/// Equal sides are a fault if their [`Rarity`] is at least this, which is one chance in a million.
+/// A trial's equal sides are a fault if their [`Rarity`] is at least this. It is ln(1,000,000), so it stands for one
+/// chance in a million.
 const TOO_RARE: f64 = 13.8;
 /// It takes this many tokens of rollouts, with this mean absolute gap in nats, to show that the models differ.
 /// Two copies of one model differ by less, through rounding.
 const FEWEST_TOKENS: f64 = 200.0;
 const LEAST_MEAN_GAP: f64 = 0.05;
-/// If this share of the rollouts' tokens are certain ties, the models are sure ones, and any number more is no surprise.
+/// A certain tie is a token on which both sides have the same value, at 0 or next to it. If this share of the rollouts'
+/// tokens are such ties, both models are often certain, and a trial's certain ties do not count against it.
 const COMMON: f64 = 0.01;
 /// Certain tokens come in runs, so only this many of a response's count as separate events.
 const MOST_CERTAIN_TIES: u32 = 2;
 
-/// Equal for copies of a response.
+/// A key for recognising copies of a response: its token count and the bits of its two scores.
 fn scores(response: &Response) -> (u32, u64, u64) {
     (response.tokens, response.disagreement.to_bits(), response.agreement.to_bits())
 }
@@ -71,14 +73,15 @@ impl Rarity {
         })
     }
 
-    /// That of a response whose sides are equal.
+    /// The rarity of a response whose sides are equal: the sum of the rarities of its ties.
     fn of_response(&self, response: &Response) -> f64 {
         let ties = response.evidence.ties;
         self.certain_tie * f64::from(ties.certain.min(MOST_CERTAIN_TIES))
             + self.uncertain_tie * f64::from(ties.uncertain)
     }
 
-    /// That of the responses of a trial whose sides are equal. A repeat within its bridge or its continuation adds none.
+    /// The total rarity of a trial's responses whose sides are equal. A response that is repeated within the bridge, or
+    /// within the continuation, counts once.
     fn of_trial(&self, trial: &TrialRecord) -> f64 {
         let is_all_identical = !trial.continuation.is_empty() && played(trial).all(is_identical);
         let mut rarity = 0.0;

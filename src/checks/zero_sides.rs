@@ -14,13 +14,15 @@ use crate::base::text::counted;
 
 /// A side's zeros are rare if they fall on at most this share of the tokens.
 const RARE: f32 = 0.05;
-/// It takes this many tokens that the other side doubts to show that a side is seldom 0 on them.
+/// To conclude that a side is seldom 0 where the other side is not [`SURE`], at least this many such tokens are needed.
 const FEWEST_DOUBTED: usize = 20;
 /// About this many responses of each file are enough to show a side's habit.
 const MOST_RESPONSES: usize = 4096;
-/// A side is not sure, by luck, of this many different tokens that the other finds hard.
+/// A contradiction is a token on which a side is exactly 0 and which the other side finds hard. A side of zeros with
+/// this many different contradictions is taken to be missing, since luck does not explain so many.
 const FEWEST_CONTRADICTIONS: usize = 6;
-/// The model that wrote the tokens can be, if it has learned one answer by heart. A whole file of its zeros needs more.
+/// The model that wrote the tokens may have learned an answer by heart, which gives real contradictions. So this many
+/// are needed before that side is taken to be missing from a whole file.
 const FEWEST_CONTRADICTIONS_OF_AUTHOR: usize = 20;
 
 /// How a side is recorded where nothing suggests that it is missing. Each field counts tokens.
@@ -34,7 +36,8 @@ struct Habit {
 }
 
 impl Habit {
-    /// Leaves out files that are all zeros, and such responses unless they are brief, as a sure one-word answer is.
+    /// Measures `side` over every response that was read, except those in which it may be missing: files and responses
+    /// in which it is 0 throughout. A brief response of zeros does count, since a sure one-word answer looks like that.
     fn of(side: Side, everyone: &[&[Member]]) -> Self {
         let mut habit = Self::default();
         for members in everyone {
@@ -90,8 +93,9 @@ fn contradictions(members: &[Member], side: Side) -> usize {
             if tokens.len() >= WINDOW {
                 contexts.insert(context(tokens, at, other(side)));
             } else {
-                // These tokens are too few to have a shape, so their values tell them apart. If they are only the
-                // open slot of a longer, sure format, they count once whatever their values.
+                // This row is too short to have a shape, so repeats are recognised by their values instead. But it may
+                // be what is left after a run was split off an end, such as the one free argument of a memorised tool
+                // call. All such rows count once for each position, whatever their values.
                 let is_open_slot = member.evidence().end_run.is_some();
                 short_rows.insert((at, (!is_open_slot).then_some(tokens)));
             }

@@ -5,8 +5,8 @@ use std::path::Path;
 use crate::OnInvalid;
 use crate::io::{GivenRules, ReadOptions, Recorded};
 
-/// The arguments, or None if some of the batch is in no file. Files go by their last names, because a page gets passed
-/// around, and the rest of a path says who made it.
+/// The arguments, or None if some of the batch is in no file. Files are named without their folders, because pages get
+/// shared, and a full path can reveal who made one.
 pub(super) fn explain_arguments(step: &Recorded, step_name: &str, read: &ReadOptions) -> Option<Vec<String>> {
     // A name that starts with a dash would be read as a flag.
     let as_path = |name: &str| if name.starts_with('-') { format!("./{name}") } else { name.into() };

@@ -37,9 +37,10 @@ pub(super) struct Task<'a> {
     pub trials: Vec<usize>,
     /// How far the last state chosen is above the first left out.
     pub lead: Option<f64>,
-    /// A slack is the least change of one score that would turn a decision. This is that of the choice of states.
+    /// The least change of one score that would alter which states are chosen. Such a distance is called a slack, and
+    /// the cut is the line between the chosen states and the rest. It is infinite if no such change is known.
     pub cut_slack: f64,
-    /// That of each chosen state's representative.
+    /// For each chosen state, how far its representative's score is above that of the next best visit to that state.
     pub representative_slacks: Vec<f64>,
 }
 

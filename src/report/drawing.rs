@@ -41,7 +41,7 @@ pub(super) fn listing(batch: &Decided, order: usize, name: TaskName) -> Value {
     entry
 }
 
-/// Draws one task. Turns are text, since a browser's numbers hold only 53 bits.
+/// Draws one task. Turn numbers are written as strings, since JavaScript's numbers hold only 53 bits.
 pub(super) struct Drawing<'a> {
     batch: &'a Decided<'a>,
     task: &'a Task<'a>,

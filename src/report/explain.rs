@@ -21,7 +21,7 @@ use crate::{Error, Id, Result};
 pub(crate) enum Asked<'a> {
     All,
     Named(&'a str),
-    /// The task that is this one to appear in the rollouts, counted from 1.
+    /// The nth task in order of first appearance in the rollouts, counted from 1.
     Numbered(usize),
 }
 

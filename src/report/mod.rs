@@ -160,8 +160,8 @@ pub fn steps_in(folder: &Path) -> Result<(Vec<Recorded>, Option<PathBuf>)> {
     Ok((steps, Some(folder.join("metrics.jsonl")).filter(|path| path.is_file())))
 }
 
-/// As little of the end of each step's path as tells the steps apart. A page gets passed around, and the rest of a path
-/// says who made it.
+/// Names each step by the shortest ending of its path that tells the steps apart, such as `step-007`. The rest is left
+/// out because pages get shared, and a full path can reveal who made one.
 fn step_names(steps: &[Recorded]) -> Result<Vec<String>> {
     let paths: Vec<Vec<_>> =
         steps.iter().map(|step| Path::new(&step.name).iter().map(|part| part.to_string_lossy()).collect()).collect();

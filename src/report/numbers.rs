@@ -1,6 +1,7 @@
 //! Numbers as they are shown. Each is rounded once, here, and the page only spells it out.
 
-/// Three places, or two digits of a value so small that they would hide its sign.
+/// Formats a value to three decimal places. A value nearer to 0 than 0.001 is written like `-4.0e-5`, so that rounding
+/// does not hide its sign.
 pub(super) fn shown(value: f64) -> String {
     if value == 0.0 || value.abs() >= 0.001 { format!("{:.3}", value + 0.0) } else { format!("{value:.1e}") }
 }

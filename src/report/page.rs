@@ -36,7 +36,8 @@ pub(super) struct Page {
     names: Vec<String>,
     /// Each step so far, as JSON.
     steps: Vec<String>,
-    /// The bytes left for the batches of the steps to come. Their lines are already paid for.
+    /// The bytes left for the batches of the steps to come. Room for each step's line in the table of the run has
+    /// already been set aside.
     room_bytes: usize,
     /// Whether the page opens on the overview of a run, and not on its only step.
     is_run: bool,

@@ -156,7 +156,8 @@ fn mean_of(values: impl Iterator<Item = f64>) -> Option<f64> {
     (!values.is_empty()).then(|| mean(&mut values))
 }
 
-/// The share of trajectories whose last word on success is true, if any has one.
+/// The share of trajectories that succeeded, going by the last turn of each that has a `success` field. A trajectory
+/// with no such turn counts as failed. Returns `None` if no response has the field.
 fn success_share(batch: &Decided, success: &[Option<bool>]) -> Option<f64> {
     success.iter().find(|said| said.is_some())?;
     let trajectory = |row: &usize| -> Id { batch.visits[*row].id.trajectory };

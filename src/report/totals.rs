@@ -10,7 +10,8 @@ use super::page::columns;
 use crate::base::text::excerpt;
 use crate::{Candidate, Verdict};
 
-/// The slider of margins gets at most about `stops` stops.
+/// The batch's totals and charts, as JSON. The page's slider for trying other margins gets at most about `stops`
+/// positions.
 pub(super) fn totals(batch: &Decided, stops: usize) -> Value {
     const FILES: usize = 3;
     let places = batch.rollouts.iter().map(|response| &response.place).chain(batch.trials.iter().map(|t| &t.place));
@@ -21,7 +22,8 @@ pub(super) fn totals(batch: &Decided, stops: usize) -> Value {
     let mut scores: Vec<f64> =
         batch.visits.iter().map(|visit| visit.disagreement).filter(|score| !score.is_nan()).collect();
     scores.sort_unstable_by(f64::total_cmp);
-    // The histogram is of disagreement, so a state that has another score stands at its representative's.
+    // The histogram's axis is disagreement. A state that was ranked by another score is therefore drawn at the
+    // disagreement of its representative.
     let place = |state: &Candidate| match batch.scores_are_disagreement() {
         true => state.score,
         false => batch.visits[state.row].disagreement,
@@ -76,8 +78,9 @@ fn spread(scores: &[f64], chosen: &[f64]) -> Option<Value> {
     }))
 }
 
-/// Margins in rising order, each with the number of trials that it accepts: the margin in use, and one just below each
-/// gain, or each of an even sample of many.
+/// The margins that the slider offers, in rising order, each with the number of trials that it would accept. They are
+/// the margin in use, and one at or just below each trial's gain. With `stops` gains or more, only an evenly spaced
+/// sample of the gains is used.
 fn margins(batch: &Decided, stops: usize) -> Value {
     let mut gains: Vec<f64> = batch.decisions.iter().filter_map(|decision| decision.gain).collect();
     gains.sort_unstable_by(f64::total_cmp);

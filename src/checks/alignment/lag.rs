@@ -6,7 +6,8 @@ use crate::checks::token::{Token, WINDOW};
 
 /// The furthest shift that is looked for, in tokens. A further one shows as unrelated sides.
 const FURTHEST: usize = 64;
-/// A shift moves some tokens off the end of their row. It is ranked only if one in this many of them stay.
+/// A shift moves some tokens off the end of their row. It is considered only if at least one token in this many still
+/// has a partner on the other side.
 const TOKENS_PER_OVERLAP: u32 = 3;
 
 /// A row, and the index of a token in it that is not the first.
@@ -18,7 +19,7 @@ pub(super) struct Lag {
     pub tokens: isize,
     /// The sides' [likeness](Changes::likeness) once the lag is undone.
     pub likeness: f32,
-    /// By how much that beats the likeness at the next best shift. It is 0 if no shift at all is best.
+    /// By how much that beats the likeness at the next best shift. It is 0 if the sides fit best unshifted.
     pub margin: f32,
 }
 

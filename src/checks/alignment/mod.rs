@@ -1,7 +1,11 @@
 //! Whether the two sides describe the same tokens.
 //!
 //! A poor correlation is never a fault by itself, since a weak student is rightly unlike its teacher. There must also
-//! be something that right data cannot show: one of the three tests here, or of the two in `placeholders`.
+//! be something that right data cannot show: a shift that fits far better, impossible leads, independent sides, or one
+//! of the findings of `placeholders`.
+//!
+//! A side's lead is the mean of `max(its log-prob - the other side's, 0)` over the tokens. A token is distinct if the
+//! shapes around it (see `token::shape`) have not been seen before, so a loop's repeats are not distinct.
 
 mod lag;
 mod placeholders;
@@ -21,7 +25,8 @@ const FEWEST_DISTINCT: u32 = 40;
 
 /// A shift must fit better than the sides as they are by this many standard errors.
 const SHIFT_Z: f32 = 5.5;
-/// From this many on, it is worth a note. It also takes this many to say that the sides are aligned.
+/// A shift that fits better by this many standard errors gets a note. The sides are said to be aligned only if their
+/// correlation is this many standard errors above 0.
 const NOTE_Z: f32 = 4.0;
 /// The best shift's likeness must beat that of the next best by this much. Periodic text fits several equally.
 const LEAST_MARGIN: f32 = 0.25;
@@ -52,7 +57,8 @@ fn has_impossible_leads(measures: &Measures) -> bool {
     measures.z_score(measures.smaller_lead - MOST_LEAD) >= LEAD_Z
 }
 
-/// Strong models have too few hard tokens to break the bound on leads, but theirs coincide. These sides' do not.
+/// Whether the sides find different tokens hard. This catches misaligned strong models, which have too few hard tokens
+/// to break the bound on leads. When such models are aligned, their few hard tokens are the same ones.
 fn are_independent(measures: &Measures) -> bool {
     measures.distinct_tokens >= FEWEST_DISTINCT_IF_INDEPENDENT
         && measures.correlation <= INDEPENDENT
@@ -77,7 +83,8 @@ pub(super) fn fault(group: &Group, author: Side) -> Option<(Kind, String)> {
     Some(wording::cause(&found, group, &survey))
 }
 
-/// A note, unless a group without a fault is clearly aligned.
+/// For a group in which [`fault`] found nothing, a note that says why its alignment is still in doubt. Returns `None`
+/// if the sides are clearly aligned.
 pub(super) fn doubt(group: &Group) -> Option<(Kind, String)> {
     let survey = Survey::new(&group.rows);
     let (whole, worst) = (survey.measure(0..SLICES), survey.measure(survey.worst()));

@@ -57,7 +57,8 @@ impl SeenShapes {
         (self.0[pair / Self::WORD_BITS] >> (pair % Self::WORD_BITS)) & 1 == 1
     }
 
-    /// Adds a pair and returns true, unless it has been seen, or one that drift could have made of it by flipping a bit.
+    /// Adds a pair and returns true if it is new. A pair that differs in only one bit from a known one is not new,
+    /// since a small drift in a repeated response can flip a bit.
     fn insert(&mut self, shapes: [u8; 2]) -> bool {
         let pair = usize::from(u16::from_le_bytes(shapes));
         let is_new = !self.contains(pair) && !(0..u16::BITS).any(|bit| self.contains(pair ^ (1 << bit)));
@@ -73,7 +74,8 @@ pub(super) struct Survey<'a> {
     distinct_positions: Vec<Position<'a>>,
 }
 
-/// What some slices of a group show. Where all the tokens and the distinct ones differ, it is the more innocent figure.
+/// The measurements of some slices of a group. `correlation` and `smaller_lead` are each taken over all the tokens and
+/// over the distinct ones, and the figure that looks less like a fault is kept.
 pub(super) struct Measures {
     /// The slices, with those next to them in which the sides are apart too.
     pub slices: Range<usize>,

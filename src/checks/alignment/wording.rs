@@ -13,10 +13,11 @@ use crate::checks::token::{Token, WINDOW};
 /// A lag is named if it gives this likeness, and beats the next best by [`NAMED_MARGIN`].
 const NAMED_LIKENESS: f32 = 0.3;
 const NAMED_MARGIN: f32 = 0.15;
-/// A drift that starts at another place in each response is clearest in these slices, and is of a token or two.
+/// A drift is a shift of a token or two that begins partway through a response, at a different place in each. It is
+/// looked for in the last two slices, where it has begun in the most responses.
 const ENDS: Range<usize> = SLICES - 2..SLICES;
 const DRIFTS: RangeInclusive<isize> = -2..=2;
-/// So many responses are asked for a lag of their own, if they have [`SHORTEST_ROW`] tokens.
+/// The lag is also measured separately in up to this many responses, of at least [`SHORTEST_ROW`] tokens each.
 const ROWS_ASKED: usize = 32;
 const SHORTEST_ROW: usize = 2 * WINDOW;
 /// A response's own lag is clear at this many standard errors, and always at [`PLAIN_LIKENESS`].
@@ -24,7 +25,8 @@ const OWN_LAG_Z: f32 = 3.0;
 const PLAIN_LIKENESS: f32 = 0.8;
 /// One in this many of those lags is left out at each extreme, as it may be chance.
 const LAGS_PER_OUTLIER: usize = 8;
-/// A shift of one token sets each change against its neighbour, which mostly goes the other way.
+/// A correlation this low suggests a shift of one token. A rise in surprise is usually followed by a fall, so such a
+/// shift pairs one side's rises with the other's falls.
 const ONE_TOKEN_OFF: f32 = -0.3;
 
 /// The kind of finding and its particulars, for the slices of `group` that `found` measures.

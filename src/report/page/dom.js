@@ -34,7 +34,8 @@ function records(columns) {
 const whole = (count) => count.toLocaleString("en-US");
 const counted = (count, noun, plural = `${noun}s`) => `${whole(count)} ${count === 1 ? noun : plural}`;
 
-// Scores arrive rounded to the digits shown here. Three places would hide the sign that decides a verdict.
+// Scores arrive already rounded to the digits shown here. A value nearer to 0 than 0.001 is shown with an exponent,
+// because three decimal places would hide the sign that decides a verdict.
 function number(value) {
   if (value === null) return "\u2013";
   return value !== 0 && Math.abs(value) < 0.001 ? value.toExponential(1) : value.toFixed(3);
@@ -120,7 +121,7 @@ function explorable(drawing, selector = ":has(> title)") {
   return [html("div", box, drawing), readout];
 }
 
-// Columns whose numbers are in `texts` hold text, and line up on the left.
+// `texts` lists the indices of the columns that hold text. Those are aligned on the left.
 function table(headings, texts, body) {
   const heading = (name, column) => html("th", { class: texts.includes(column) ? "text" : null }, name);
   return html("div", { class: "scroll" }, html("table", {}, html("thead", {}, html("tr", {}, headings.map(heading))), body));

@@ -9,7 +9,8 @@ function commonStart(names) {
   return start.length >= 20 && !names.includes(start) ? start : "";
 }
 
-// `tasks` come closest first. Returns the list, and a function that marks a task as the open one.
+// `tasks` are sorted so that those with the closest decisions come first. Returns the list, and a function that marks a
+// task as the open one.
 function taskList(tasks, unlisted, step) {
   const inFileOrder = tasks.toSorted((a, b) => a.order - b.order);
   const start = commonStart(tasks.map((task) => task.name));

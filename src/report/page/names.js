@@ -5,7 +5,8 @@ function hashOf(name) {
   return new TextEncoder().encode(name).reduce((hash, byte) => Math.imul(hash ^ byte, 0x01000193), 0x811c9dc5) >>> 0;
 }
 
-// A task has a hash where the page does not hold its name as it is.
+// Whether `task` has this name. If the page does not hold the task's id as it is, as when it was shortened, the task
+// has a hash of the id, and the hashes are compared instead.
 const isNamed = (task, name) => (task.hash === undefined ? task.name === name : task.hash === hashOf(name));
 
 // The page's address names what is open, so that it can be passed on, and still holds when the report is made again.
@@ -20,7 +21,8 @@ function sharedStart(a, b) {
   return length;
 }
 
-// Each name in about `width` characters, around the place where it leaves the name most like it.
+// Shortens each name to about `width` characters. The part that is kept includes the first character at which the name
+// differs from the one most like it.
 function shortNames(names, width) {
   const spelt = names.map((name) => [...name]);
   return spelt.map((name) => {

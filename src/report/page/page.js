@@ -2,7 +2,8 @@
 
 const PRODUCT_TITLE = "frontier-opd report";
 
-// The steps that an address can mean. A step's name grows by its parent folders when others share its last part.
+// The steps that `name`, from the page's address, can mean. A step's name includes parent folders only when that tells
+// it from another step, so `step-1` in one report may be `run-a/step-1` in the next. Either matches the other.
 function stepsNamed(steps, name) {
   const exact = steps.filter((step) => step.name === name);
   return exact.length > 0 ? exact : steps.filter((step) => step.name.endsWith(`/${name}`) || name.endsWith(`/${step.name}`));

@@ -13,7 +13,7 @@ const VERDICT_COLOURS = {
 const tenths = (value) => (value === null ? number(null) : value.toFixed(1));
 const percent = (share) => (share === null ? number(null) : `${(100 * share).toFixed(1)}%`);
 
-// A chart with a column for each step, which tells `about` it and opens it.
+// A chart with a column for each step. The column's tooltip shows `about(step)`, and a click on it opens the step.
 function stepChart(title, steps, up, marks, about) {
   const named = [...new Set([0, steps.length >> 1, steps.length - 1])];
   const names = shortNames(named.map((index) => steps[index].name), 12);
