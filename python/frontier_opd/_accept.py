@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 
@@ -71,7 +71,7 @@ class Decisions:
         raise TypeError("many decisions are neither true nor false: use accepted.any() or accepted.all()")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, slots=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Trial:
     """What was played from one turn of the rollouts, and the collector's word on how it went."""
 
@@ -87,8 +87,9 @@ class Trial:
     continuation_complete: bool
     bridge_records: list[dict[str, Any]] | None = None
     """From `read_trials` with `keep_records`: the bridge's responses, as `training_pool` wants them."""
-    _origin: tuple[Origin, int] | None = field(default=None, init=False, repr=False)
-    """From `read_trials`: the table that has the guard's evidence, and this trial's index there."""
+    _origin: ClassVar[tuple[Origin, int] | None] = None
+    """`read_trials` sets this on each trial: the table that has the guard's evidence, and the trial's index there.
+    It is not a field, so that `dataclasses.asdict` gives only plain data."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -258,6 +259,7 @@ def training_pool(
 
 
 def _guard_together(rollouts: Origin, trials: list[tuple[Origin, int]]) -> None:
+    """Runs the guard over rollouts and trials that were read apart. What any of those reads allowed is allowed."""
     allowances = [rollouts.reading.allow_suspect, *(origin.reading.allow_suspect for origin, _ in trials)]
     if trials and True not in allowances:
         kinds = {kind for allowed in allowances for kind in _native.allowed_kinds(allowed)}

@@ -137,11 +137,12 @@ class _Lightener:
         if self._student not in self._packed and not _is_flat_list(student):
             return row
         longest = max(len(row[self._student]), _ALWAYS_PASSED_ENTRIES)
-        return {
-            key: value if key in self._sought or _entries(value) <= longest else "" if isinstance(value, str) else []
-            for key, value in row.items()
-            if key not in self._packed
-        }
+        lightened = {key: value for key, value in row.items() if key not in self._packed}
+        for key, value in lightened.items():
+            if key not in self._sought and _entries(value) > longest:
+                # The name stays, since one such as `attention_mask` is refused whatever it holds.
+                lightened[key] = "" if isinstance(value, str) else []
+        return lightened
 
     def trial(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
         def part(responses: list[Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """The scored table: `Rollouts` selects and accepts, and `Judged` pools, as the command does."""
 
+import dataclasses
 import json
 import math
 import pickle
@@ -106,3 +107,16 @@ def test_active_tokens_follow_the_readers_rules():
     for ids, words in [(None, "no token_ids"), ([1, 2], "2 token_ids for 4"), ([1, 2, 3.5, 4], "not an integer")]:
         with pytest.raises(ValueError, match=f"row 0: .*{words}"):
             fo.read_rollouts([sides | {"token_ids": ids}], needs="scores", keep_tokens=True)
+
+
+def test_a_read_trial_gives_plain_data_and_keeps_its_evidence_when_pickled():
+    for trial in fo.read_trials(TRIALS[:2]):
+        assert fo.Trial(**json.loads(json.dumps(dataclasses.asdict(trial)))).bridge == trial.bridge
+
+    def copied(responses):
+        return [response | {"teacher_logp": response["student_logp"]} for response in responses]
+
+    copies = [trial | {part: copied(trial[part]) for part in ("bridge", "continuation")} for trial in TRIALS]
+    trials = pickle.loads(pickle.dumps(fo.read_trials(copies)))
+    with pytest.raises(ValueError, match="identical in trials"):
+        fo.accept_trials(TABLE.scores.agreement, trials, **TABLE.ids)
