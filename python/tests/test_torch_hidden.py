@@ -211,6 +211,7 @@ def test_faults_name_their_place_in_the_batch(device):
         (lambda s, t, mask: fot.distillation_loss(s, t, mask / 2), "mask value 0.5 is neither 0 nor 1"),
         (lambda s, t, mask: fot.token_divergences(s, t, mask=mask * 2), "mask value 2 is neither 0 nor 1"),
         (lambda s, t, mask: fot.distillation_loss(s, t, weights=torch.ones(5)), "weights has the shape"),
+        (lambda s, t, mask: replace(s, scale=torch.ones((), requires_grad=True)), "scale must be a plain number"),
         (lambda s, t, mask: fot.distillation_loss(s, t, beta=1.5), "beta must be between 0 and 1"),
         (lambda s, t, mask: fot.distillation_loss(s, t, total_tokens=-1), "total_tokens is a number of tokens"),
         (lambda s, t, mask: fot.distillation_loss(s, t, student_temperature=0), "temperature must be between"),
@@ -226,6 +227,12 @@ def test_a_hidden_is_indexed_as_its_logits_are():
     at = slice(None)
     for index in [1, mask, (at, slice(-1)), (..., slice(9)), (at, slice(-1), slice(9)), (0, ...)]:
         torch.testing.assert_close(logits_of(hidden[index]), logits_of(hidden)[index])
+
+
+def test_a_total_of_no_tokens_is_right_only_where_none_is_active():
+    (student, teacher), mask = models(), tokens_of()[1]
+    assert fot.distillation_loss(student, teacher, torch.zeros_like(mask), total_tokens=0) == 0
+    assert not fot.distillation_loss(student, teacher, mask, total_tokens=0).isfinite()
 
 
 def test_the_loss_has_one_derivative_which_can_be_taken_twice():

@@ -123,3 +123,13 @@ def test_what_a_top_k_teacher_cannot_give_is_refused():
         fot.distillation_loss(top(teacher, 4), student)
     with pytest.raises(ValueError, match="tail is 'bucket', 'renormalise' or 'drop'"):
         top(teacher, 4, "clip")
+
+
+def test_a_small_kl_keeps_its_gradient_when_rounding_lifts_the_teachers_sum_above_1(device):
+    student = torch.tensor([[0.72, 0.28, 1e-7]], device=device).log().requires_grad_()
+    exact = torch.tensor([[0.7, 0.3, 1e-7]], device=device).log()
+    rounded = TopK(torch.tensor([[0, 1]], device=device), exact[:, :2] + 0.005)
+    for beta in (0, 0.5, 1):
+        losses = [fot.distillation_loss(student, teacher, beta=beta) for teacher in (rounded, exact)]
+        found, expected = [(loss, *torch.autograd.grad(loss, student)) for loss in losses]
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)

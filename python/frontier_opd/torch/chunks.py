@@ -91,7 +91,10 @@ class ProjectedLogits:
         return logits
 
     def take_back(self, tokens: Tokens, by_logits: Tensor) -> None:
-        """Adds the gradient of the logits that were made last to `gradients`. Spoils both."""
+        """Carries the gradient of the last chunk's logits back to the states, weight and bias, in `gradients`.
+
+        `by_x` is the derivative of the loss by x. Both `by_logits` and the logits may be overwritten.
+        """
         hidden, scale = self.hidden, self.hidden.scale
         by_states, by_weight, by_bias = self.gradients
         if hidden.softcap is not None:

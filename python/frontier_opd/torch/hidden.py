@@ -46,6 +46,12 @@ class Hidden:
             )
         if bias is not None and bias.shape != weight.shape[:1]:
             raise ValueError(f"bias has the shape {list(bias.shape)}, but the weight has {weight.shape[0]} rows")
+        for name, number in (("scale", self.scale), ("softcap", self.softcap)):
+            if isinstance(number, Tensor) and number.requires_grad:
+                raise TypeError(
+                    f"{name} must be a plain number, since it gets no gradient. "
+                    "To learn a scale, multiply the states and the bias by it"
+                )
         if not 0 < self.scale < math.inf:
             raise ValueError(f"scale must be positive and finite, not {self.scale}")
         if self.softcap is not None and not 0 < self.softcap < math.inf:

@@ -29,7 +29,7 @@ class Job:
     beta: float | None
     """Given just when the Jensen-Shannon divergence is wanted."""
     set_apart: bool
-    """As for `passes.Chosen`."""
+    """Whether the log-prob of all ids but the chosen ones is wanted too. `passes.Chosen` explains it."""
     group_name: str | None
     chunk_bytes: int | None
     skip_invalid: bool
@@ -99,7 +99,7 @@ class Job:
         return torch.ones(self.shape, dtype=torch.bool, device=self.student.device) if mask is None else to_bool(mask)
 
     def _prepare(self, active: Tensor) -> tuple[Vocabulary, Pass]:
-        """Meets the other ranks, if there are any, and chooses the pass."""
+        """Chooses the pass. In a group, the ranks first tell each other the sizes of their slices."""
         if self.ids is not None:
             self.ids = self.ids.long()
         widths = self.student.shape[-1], (self.student if self.teacher is None else self.teacher).shape[-1]

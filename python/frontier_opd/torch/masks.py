@@ -46,8 +46,8 @@ def loss_weights(
     else:
         raise ValueError(f"total_tokens is a number of tokens, not {total_tokens}")
     each = active.to(dtype) if weights is None else torch.where(active, weights.detach().to(dtype), 0)
-    # A batch with no active token has a loss of 0.
-    return each / torch.where(count == 0, 1, count)
+    # A batch with no active token has a loss of 0. For any other, a `total_tokens` of 0 gives no finite loss.
+    return torch.where(each == 0, 0, each / count)
 
 
 def _checked_bools(mask: Tensor) -> Tensor:

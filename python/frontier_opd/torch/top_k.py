@@ -128,6 +128,7 @@ def divergence(student: Tensor | Hidden, teacher: TopK, active: Tensor, beta: fl
 def _outcomes(
     student: Tensor | Hidden, teacher: TopK, ids: Tensor | None, active: Tensor, options: ops.Options
 ) -> _Outcomes:
+    """Reduces both models to the outcomes of the teacher's tail. `own` is the student's, and `theirs` the teacher's."""
     if teacher.tail != "renormalise" and options.teacher_temperature != 1:
         raise ValueError(
             f"a TopK with tail={teacher.tail!r} cannot take a teacher_temperature, which would need the teacher's "
@@ -144,6 +145,7 @@ def _outcomes(
         is_own = asked == ids.long()[..., None]
         asked = torch.cat([asked, torch.where(is_own.any(-1), ABSENT, ids.long())[..., None]], -1)
     planes = ops.planes(student, None, asked, active, options, set_apart=teacher.tail == "bucket")
+    # The student's log-probs of the k ids, then of the token's own id if that was asked, then of all the rest.
     own = planes.movedim(0, -1).double()
 
     is_sound = active & ~(own.isnan().any(-1) | theirs.isnan().any(-1))
@@ -163,6 +165,8 @@ def _outcomes(
         # Where the k are all the tokens that the student has, the teacher's bucket holds only rounding.
         their_mass = torch.where((own_bucket == -math.inf) & (their_mass < _ROUNDING), 0, their_mass)
         own, theirs = torch.cat([own, own_bucket], -1), torch.cat([theirs, their_mass.log()], -1)
+        # Rounded probabilities can add up to more than 1. A small KL would then fall below 0, and lose its gradient.
+        theirs = theirs - _log_total(theirs)
     return _Outcomes(own, theirs, is_sound, torch.where(active, math.nan, 0.0), student_logp, teacher_logp)
 
 
