@@ -17,7 +17,8 @@ struct DivergenceArgs {
   LogitsArgs first, second;
 };
 
-// Of a side's weights, and of those times its own differences and times the other side's.
+// A difference is a logit less its side's reference, and a weight is the exponential of that, both scaled. These are
+// the sums of a side's weights, of each weight times its own difference, and of each times the other side's difference.
 template <class Float>
 struct Sums {
   Float weights, own, other;
@@ -43,7 +44,7 @@ struct Seen {
     const float fall[2] = {fmaf(higher[0], -SHRINK, side[0].reference * SHRINK), fmaf(higher[1], -SHRINK, side[1].reference * SHRINK)};
 #pragma unroll
     for (int s = 0; s < 2; s++) {
-      // The factor itself may be too small for a float, and still count.
+      // The factor can underflow a float and still matter, so take its square root in float and square that in double.
       const double root = fast_exp2(fall[s] * scale[s] * 0.5f), factor = root * root;
       Sums<double>& sums = side[s].sums;
       sums = {__dmul_rn(sums.weights, factor), __dmul_rn(fma(double(fall[s]), sums.weights, sums.own), factor),
@@ -251,7 +252,7 @@ INLINE void student_gradient(const GradientArgs& args) {
       float values[COUNT];
 #pragma unroll
       for (int i = 0; i < COUNT; i++) {
-        // The teacher's is finite, so that a weight of 0 removes it.
+        // Keep the teacher's log-prob finite, because 0 * -inf would be NaN where its KL has no weight.
         const float log_p = student.logprob(own.value[c * COUNT + i]), log_q = fmaxf(teacher.logprob(other.value[c * COUNT + i]), LOWEST_FLOAT);
         const float p = fast_exp2(log_p * LOG2_E), q = fast_exp2(log_q * LOG2_E);
         const float factor = fmaf(log_p - log_q, reverse_kl, fmaf(log_p, -entropy, constant));
@@ -269,7 +270,8 @@ INLINE void student_gradient(const GradientArgs& args) {
   };
   read_rows<DIVERGENCE_CHUNKS>(args.student.vocab, visit, Row<STUDENT>{position.row(args.student)}, Row<TEACHER>{position.row(args.teacher)});
 
-  // The dominant entry has been left out. Give it what all the others leave.
+  // The dominant entry, if there is one, was skipped. The row's derivatives have a known sum, so it gets that sum less
+  // all the others.
   __shared__ double warp_sums[ROW_BLOCK / WARP];
   const double of_warp = warp_sum(others_sum);
   if (threadIdx.x % WARP == 0) warp_sums[threadIdx.x / WARP] = of_warp;

@@ -173,17 +173,17 @@ INLINE void add_plainly(const ScoreArgs& args, const Response& response, Team te
 
 INLINE void write_scores(const ScoreArgs& args, i64 index, Totals totals) {
   const u32 status = totals.fault != NO_FAULT ? totals.fault & 7 : totals.tokens == 0 ? EMPTY : OK;
-  double signed_mean = quiet_nan_f64(), absolute_mean = quiet_nan_f64();
+  double signed_mean = quiet_nan_f64(), agreement = quiet_nan_f64();
   if (status == OK) {
     // After a carry both parts are exact as doubles, so the fused add rounds the sum once.
     totals.carry();
     constexpr double HIGH = double(1ull << LOW_BITS);
     const double units = double(totals.tokens) * double(1ull << 32);
     signed_mean = fma(double(totals.signed_high), HIGH, double(totals.signed_low)) / units;
-    absolute_mean = 0.0 - fma(double(totals.absolute_high), HIGH, double(totals.absolute_low)) / units;
+    agreement = 0.0 - fma(double(totals.absolute_high), HIGH, double(totals.absolute_low)) / units;
   }
   args.disagreement[index] = signed_mean;
-  args.agreement[index] = absolute_mean;
+  args.agreement[index] = agreement;
   args.tokens[index] = totals.tokens;
   args.status[index] = u8(status);
 }

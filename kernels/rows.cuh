@@ -1,7 +1,8 @@
 // How a block reads rows of logits: once, side by side, and a step ahead of the arithmetic.
 //
 // Float sums depend on their order, so which thread gets which value, and when, depends only on the
-// value's index. A row that is not aligned is therefore shifted in registers, not peeled.
+// value's index. A row that is not aligned is therefore shifted in registers. Handling its first few
+// values apart would change which thread gets the rest.
 #pragma once
 #include "common.cuh"
 

@@ -20,7 +20,7 @@ struct QuickCheck {
     return ShiftedSums::of(double(student) - double(teacher));
   }
 
-  // If so, every value is valid. If not, they still may be.
+  // True means that every value is valid. False means only that the plain algorithm must check them.
   INLINE bool passed() const { return (highest <= HIGHEST) & (sum_of_magnitudes < -LOWEST); }
 };
 
@@ -41,7 +41,8 @@ INLINE void store_gaps(float* gaps, const StudentChunk& student, const TeacherCh
 }
 
 // One thread's step. Its chunks are not adjacent: between two of them lies one chunk of each other thread of the team,
-// so that the team's loads are of adjacent bytes. A `u32` of tokens has a bit for each of the step's 16.
+// so that the team's loads are of adjacent bytes.
+// A set of the step's tokens, such as the active ones, is a `u32` with one bit for each of the 16.
 template <DType STUDENT, DType TEACHER>
 struct Step {
   static constexpr int CHUNK_TOKENS = CHUNK_VALUES<STUDENT, TEACHER>, CHUNKS = STEP_TOKENS / CHUNK_TOKENS;

@@ -19,7 +19,8 @@ INLINE void merge_team(Totals& totals, Team team) {
 }
 
 // A team cannot load its first values until it has their mask. So each team prefetches the first step's mask for
-// a row that will start about when its own row ends. If blocks start in another order, only the gain is lost.
+// a row that will start about when its own row ends. If blocks start in another order, the prefetch is
+// wasted, but the results are the same.
 INLINE void prefetch_later_mask(const ScoreArgs& args, i64 index, Team team) {
   const i64 later_row = index + args.resident_teams;
   const int token = team.member * STEP_TOKENS;

@@ -21,7 +21,7 @@ const MOST_GROUPS: usize = 32;
 const LEAST_ODD_IN_FILE: f32 = 0.25;
 /// A task or a trajectory is tested if this share of its responses look odd. The bar is higher than a file's, because
 /// these groups are many and small.
-const LEAST_ODD_IN_TASK: f32 = 0.5;
+const LEAST_ODD_IN_SMALL_GROUP: f32 = 0.5;
 /// Odd responses are tested together if they are this share of the batch. Any large batch has a few by chance.
 const LEAST_ODD_TOGETHER: f32 = 0.125;
 
@@ -181,8 +181,8 @@ impl<'a> Suspects<'a> {
         let scopes = vec![
             (Scope::File, odd_groups(members, files, LEAST_ODD_IN_FILE)),
             (Scope::AllFiles, odd_groups(members, all_files, LEAST_ODD_IN_FILE)),
-            (Scope::Task, odd_groups(members, indices_by(members, |member| member.task), LEAST_ODD_IN_TASK)),
-            (Scope::Trajectory, odd_groups(members, indices_by(members, Member::trajectory), LEAST_ODD_IN_TASK)),
+            (Scope::Task, odd_groups(members, indices_by(members, |member| member.task), LEAST_ODD_IN_SMALL_GROUP)),
+            (Scope::Trajectory, odd_groups(members, indices_by(members, Member::trajectory), LEAST_ODD_IN_SMALL_GROUP)),
         ];
         Self { members, scopes }
     }

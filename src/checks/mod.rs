@@ -81,7 +81,10 @@ pub(crate) fn examine(
     accept: &AcceptOptions,
 ) -> Result<Checked> {
     let has_ids = responses.iter().all(|response| response.labels.id().is_some());
-    if findings.count(Kind::MissingLabel) == responses.len() && (has_ids || trials.is_empty()) && alike(responses) {
+    if findings.count(Kind::MissingLabel) == responses.len()
+        && (has_ids || trials.is_empty())
+        && have_same_labels(responses)
+    {
         findings.reclassify(Kind::MissingLabel, Kind::ScoresOnly);
     }
     let guard = Guard::new(responses, trials);
@@ -101,7 +104,7 @@ pub(crate) fn examine(
     findings.allow(allowed);
     let turns = structure::turns(responses, &mut findings);
     structure::eligibility(&turns, select, &mut findings)?;
-    structure::sharing(&turns, &mut findings);
+    structure::state_key_granularity(&turns, &mut findings);
     structure::trials(&turns, trials, accept, &mut findings)?;
     if !findings.has_fault() && responses.iter().all(|response| response.status != Status::Ok) {
         findings.add_general(Kind::NoResponses, 1, || {
@@ -119,7 +122,7 @@ pub(crate) fn examine(
 
 /// Whether all the responses have the same set of labels. A label that no row has was left out on purpose, as in a file
 /// that is only to be scored. A label that only some rows lack was lost, which is a fault.
-fn alike(responses: &[Response]) -> bool {
+fn have_same_labels(responses: &[Response]) -> bool {
     let given = |Response { labels, .. }: &Response| {
         let names = [&labels.task, &labels.trajectory, &labels.state].map(Option::is_some);
         (names, labels.turn.is_some(), labels.valid_actions.is_some(), labels.replayable_prefix.is_some())

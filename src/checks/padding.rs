@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::findings::{Findings, Kind};
 use super::groups::Member;
-use super::token::{MARKER, SIDES, Token, UNWRITTEN, share};
+use super::token::{MARKER, SIDES, TOO_UNLIKELY_TO_SAMPLE, Token, share};
 use crate::records::Ends;
 
 /// How many tokens beside a run show whether it begins abruptly.
@@ -50,7 +50,7 @@ enum Look {
 }
 
 fn is_unwritten(token: Token) -> bool {
-    SIDES.iter().all(|&side| token.of(side) >= UNWRITTEN)
+    SIDES.iter().all(|&side| token.of(side) >= TOO_UNLIKELY_TO_SAMPLE)
 }
 
 /// How many of the first tokens repeat a value that padding could have: on each side, 0 or a marker.

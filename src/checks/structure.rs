@@ -95,7 +95,7 @@ pub(crate) fn eligibility(turns: &Turns, options: &SelectOptions, findings: &mut
 /// Finds state keys that are too fine, so that trajectories almost never share one, or too coarse, so that almost all
 /// visits have the same one. Only tasks with several trajectories count. First turns are left out, because every
 /// trajectory of a task starts in the same state.
-pub(crate) fn sharing(turns: &Turns, findings: &mut Findings) {
+pub(crate) fn state_key_granularity(turns: &Turns, findings: &mut Findings) {
     /// Fewer visits than this show nothing.
     const ENOUGH_VISITS: usize = 20;
     /// Up to this share of the visits is almost none of them.

@@ -21,7 +21,7 @@ pub(super) const SURE: Surprise = surprise(-0.15);
 pub(super) const JUST_BELOW_ZERO: RangeInclusive<Surprise> = 1..=surprise(-0.003);
 /// A log-prob of -15 is far below that of a uniform guess in any vocabulary. A run of tokens at this surprise or more
 /// was therefore not sampled by a model.
-pub(super) const UNWRITTEN: Surprise = surprise(-15.0);
+pub(super) const TOO_UNLIKELY_TO_SAMPLE: Surprise = surprise(-15.0);
 /// At this surprise or more, a value that repeats is a marker such as -100 and no model's opinion.
 pub(super) const MARKER: Surprise = surprise(-50.0);
 

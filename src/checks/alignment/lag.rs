@@ -20,7 +20,7 @@ pub(super) struct Lag {
     /// The sides' [likeness](Changes::likeness) once the lag is undone.
     pub likeness: f32,
     /// By how much that beats the likeness at the next best shift. It is 0 if the sides fit best unshifted.
-    pub margin: f32,
+    pub lead_over_next: f32,
 }
 
 impl Lag {
@@ -40,6 +40,6 @@ impl Lag {
         fits.sort_by(|a, b| b.1.total_cmp(&a.1));
         let (tokens, likeness) = fits.first().copied().unwrap_or_default();
         let (_, next_likeness) = fits.get(1).copied().unwrap_or_default();
-        Self { tokens, likeness, margin: if tokens == 0 { 0.0 } else { likeness - next_likeness.max(0.0) } }
+        Self { tokens, likeness, lead_over_next: if tokens == 0 { 0.0 } else { likeness - next_likeness.max(0.0) } }
     }
 }

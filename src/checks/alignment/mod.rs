@@ -29,7 +29,7 @@ const SHIFT_Z: f32 = 5.5;
 /// correlation is this many standard errors above 0.
 const NOTE_Z: f32 = 4.0;
 /// The best shift's likeness must beat that of the next best by this much. Periodic text fits several equally.
-const LEAST_MARGIN: f32 = 0.25;
+const LEAST_LEAD_OVER_NEXT: f32 = 0.25;
 
 /// On tokens that one model sampled, no other model's log-prob can lead by more than 1/e on average, whatever its
 /// strength or its context: the sum of `p * ln(q / p)` over the tokens where `q > p` is at most that.
@@ -47,7 +47,9 @@ const LEAST_BALANCE: f32 = 0.33;
 /// How surely one shift of the teacher fits better than the sides as they are, in standard errors.
 fn shift_z_score(measures: &Measures) -> f32 {
     match measures.lag {
-        Some(lag) if lag.margin >= LEAST_MARGIN => measures.z_score(lag.likeness - measures.correlation.max(0.0)),
+        Some(lag) if lag.lead_over_next >= LEAST_LEAD_OVER_NEXT => {
+            measures.z_score(lag.likeness - measures.correlation.max(0.0))
+        }
         _ => 0.0,
     }
 }

@@ -10,9 +10,9 @@ use crate::checks::findings::Kind;
 use crate::checks::groups::Group;
 use crate::checks::token::{Token, WINDOW};
 
-/// A lag is named if it gives this likeness, and beats the next best by [`NAMED_MARGIN`].
+/// A lag is named if it gives this likeness, and beats the next best by [`NAMED_LEAD_OVER_NEXT`].
 const NAMED_LIKENESS: f32 = 0.3;
-const NAMED_MARGIN: f32 = 0.15;
+const NAMED_LEAD_OVER_NEXT: f32 = 0.15;
 /// A drift is a shift of a token or two that begins partway through a response, at a different place in each. It is
 /// looked for in the last two slices, where it has begun in the most responses.
 const ENDS: Range<usize> = SLICES - 2..SLICES;
@@ -63,8 +63,9 @@ fn place(slices: &Range<usize>, group: &Group) -> String {
 
 /// Says the lag and the figures that show it, if all the responses have the same one.
 fn one_lag(measures: &Measures, place: &str) -> Option<String> {
-    let Lag { tokens, likeness, margin } = measures.lag?;
-    let is_clear = likeness >= NAMED_LIKENESS && margin >= NAMED_MARGIN && measures.z_score(likeness) >= NOTE_Z;
+    let Lag { tokens, likeness, lead_over_next } = measures.lag?;
+    let is_clear =
+        likeness >= NAMED_LIKENESS && lead_over_next >= NAMED_LEAD_OVER_NEXT && measures.z_score(likeness) >= NOTE_Z;
     is_clear.then(|| {
         let entry = format!("teacher[i {} {}]", if tokens > 0 { '+' } else { '-' }, tokens.abs());
         let figures = format!("{likeness:.2}, and teacher[i] by {:.2}", measures.correlation);

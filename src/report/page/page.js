@@ -109,7 +109,7 @@ function rememberPlace() {
 
 function showReport(report) {
   const main = html("main", {});
-  const footer = `frontier-opd ${report.version}. Acceptance says that agreement did not fall. It says nothing of task success.`;
+  const footer = `frontier-opd ${report.version}. That a bridge was accepted says nothing of task success.`;
   document.body.append(main, html("footer", {}, footer));
   // Views are kept once made, each with the reader's place in it. The overview's key is undefined.
   const views = new Map();
