@@ -167,7 +167,7 @@ fn meanings(word: &str) -> Option<u32> {
         "is" | "loss" | "train" | "non" | "not" => PICKING,
         "label" | "target" => LABEL,
         "id" | "position" | "reward" | "score" | "advantage" | "return" | "value" | "done" | "entropy"
-        | "entropies" | "kl" | "gap" | "logit" | "embedding" | "hidden" => OTHER_LIST,
+        | "entropies" | "kl" | "gap" | "logit" | "embedding" | "hidden" | "rank" => OTHER_LIST,
         _ => return None,
     })
 }

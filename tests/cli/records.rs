@@ -119,6 +119,7 @@ fn a_mask_is_known_by_its_name_and_by_what_it_holds() {
         (json!({"labels": [7, 8, -100, -100]}), true, true),
         (json!({"target_ids": [7, -100, 8, 9]}), true, true),
         (json!({"m": [1, 1, 0, 0]}), true, false),
+        (json!({"token_ranks": [0, 1, 0, 0]}), false, false),
         (json!({"is_thinking": [1, 0, 0, 0], "is_eos": [0, 0, 0, 1], "is_greedy": [1, 0, 1, 0]}), false, false),
         (
             json!({"rewards": [1, 1, 0, 0], "type_ids": [1, 1, 0, 0], "info": {"board": {"row": [1, 1, 0, 0]}}}),
