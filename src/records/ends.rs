@@ -25,24 +25,28 @@ impl Reader<'_> {
             return Ok(Ends::default());
         }
         let are_stated = self.given(Field::Mask)?.is_some() || self.given(Field::Lengths)?.is_some();
-        let id_fields = [Field::StudentTokenIds, Field::TokenIds];
-        let field = id_fields.into_iter().find(|&field| matches!(self.given(field), Ok(Some(_))));
-        let equal_ids =
-            field.filter(|_| repeats_at_an_end(packed)).and_then(|field| self.equal_ids(field, extent, packed));
+        let equal_ids = if repeats_at_an_end(packed) { self.equal_ids(extent, packed) } else { None };
         Ok(Ends { are_stated, equal_ids })
     }
 
-    /// `None` unless the field has an id for each log-prob. Ids that cannot be read say nothing, and are no error here.
-    fn equal_ids(&self, field: Field, extent: Extent, packed: &Packed) -> Option<[u32; 2]> {
+    fn equal_ids(&self, extent: Extent, packed: &Packed) -> Option<[u32; 2]> {
+        let id_of = self.id_of_each_token(extent.width)?;
+        let active_ids = active(packed.last_mask()).map(&id_of);
+        Some([equal_to_first(active_ids.clone()), equal_to_first(active_ids.rev())].map(|count| count as u32))
+    }
+
+    /// A function from a token of a response with `width` log-probs to the bits of its id. `None` unless the record has
+    /// an id for each log-prob. Ids that cannot be read say nothing, and are no error here.
+    pub(super) fn id_of_each_token(&self, width: usize) -> Option<impl Fn(usize) -> u64> {
+        let id_fields = [Field::StudentTokenIds, Field::TokenIds];
+        let field = id_fields.into_iter().find(|&field| matches!(self.given(field), Ok(Some(_))))?;
         let ids = self.list(field).ok()??;
-        let prompt = match ids.len().checked_sub(extent.width) {
+        let prompt = match ids.len().checked_sub(width) {
             Some(prompt) if field == Field::TokenIds => prompt,
-            _ if ids.len() == extent.width => 0,
+            _ if ids.len() == width => 0,
             _ => return None,
         };
-        let ids = ids.view();
-        let active_ids = active(packed.last_mask()).map(|token| ids.number(0, prompt + token).to_bits());
-        Some([equal_to_first(active_ids.clone()), equal_to_first(active_ids.rev())].map(|count| count as u32))
+        Some(move |token| ids.view().number(0, prompt + token).to_bits())
     }
 }
 

@@ -20,6 +20,8 @@ pub(super) struct Described<'a> {
     pub active: &'a [u8],
     pub has_mask: bool,
     pub has_lengths: bool,
+    /// Whether the record gives ids for these tokens, and they are not all the same.
+    pub ids_vary: &'a dyn Fn(Range<usize>) -> bool,
 }
 
 /// How a field leaves tokens out.
@@ -40,6 +42,12 @@ impl Lookalike {
 }
 
 impl Reader<'_> {
+    /// Whether the response, of `width` log-probs, has ids for these `tokens` that are not all the same.
+    pub(super) fn ids_vary(&self, width: usize, tokens: Range<usize>) -> bool {
+        self.id_of_each_token(width)
+            .is_some_and(|id_of| tokens.clone().any(|token| id_of(token) != id_of(tokens.start)))
+    }
+
     pub(super) fn refuse_unnamed_padding(&self, described: Described) -> Judged<()> {
         if described.has_mask && described.has_lengths {
             return Ok(());
@@ -146,12 +154,14 @@ impl Described<'_> {
     }
 
     /// Whether each side has one value throughout `tokens`, and the `neighbour` next to them has other values.
-    fn is_filled(self, mut tokens: Range<usize>, neighbour: usize) -> bool {
+    /// A sure model's zeros look the same, but their token ids vary.
+    fn is_filled(self, run: Range<usize>, neighbour: usize) -> bool {
+        let mut tokens = run.clone();
         let pair = |token: usize| self.sides.map(|side| side.number(0, token).to_bits());
         let Some(filler) = tokens.next().map(pair) else { return false };
         // One token is trivially constant. It looks like padding only if both sides have the same value there.
         let is_telling = !tokens.is_empty() || filler[0] == filler[1];
-        is_telling && pair(neighbour) != filler && tokens.all(|token| pair(token) == filler)
+        is_telling && pair(neighbour) != filler && tokens.all(|token| pair(token) == filler) && !(self.ids_vary)(run)
     }
 }
 

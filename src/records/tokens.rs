@@ -24,7 +24,8 @@ impl<'a> Reader<'a> {
         let active = &active[..length];
         let sides = [student.view(), teacher.view()];
         let (has_mask, has_lengths) = (mask.is_some(), given_length.is_some());
-        self.refuse_unnamed_padding(Described { sides, active, has_mask, has_lengths })?;
+        let ids_vary = &|tokens| self.ids_vary(sides[0].columns, tokens);
+        self.refuse_unnamed_padding(Described { sides, active, has_mask, has_lengths, ids_vary })?;
         if length > MAX_TOKENS {
             return Err(self.place.fault(format!("{length} tokens are more than the limit of {MAX_TOKENS}")));
         }
