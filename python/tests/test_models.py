@@ -274,6 +274,25 @@ def test_a_turn_draws_the_same_tokens_in_any_batch_and_others_in_the_next_run(ki
     assert said(first.respond(contexts)) != together
 
 
+def test_a_turn_that_is_asked_for_again_draws_afresh_unless_its_call_failed():
+    """A subclass may draw several responses for a turn, or draw until one is legal."""
+    failures = [ValueError("no action")]
+
+    def action(text):
+        if failures:
+            raise failures.pop()
+        return text
+
+    model, unbroken, contexts = ready(seed=0, action=action), ready(seed=0), keyed(openings(1))
+    model.start_run()
+    unbroken.start_run()
+    with pytest.raises(ValueError, match="no action"):
+        model.respond(contexts)
+    drawn = said(model.respond(contexts * 2)) + said(model.respond(contexts))
+    assert len(set(map(tuple, drawn))) == 3
+    assert drawn == said(unbroken.respond(contexts * 3))
+
+
 def test_calls_outside_a_run_draw_afresh():
     model, contexts = ready(seed=0), keyed(openings(2))
     assert said(model.respond(contexts)) != said(model.respond(contexts))

@@ -7,6 +7,7 @@ import math
 import operator
 import random
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -36,7 +37,10 @@ class Settings:
     """For sampling only, as is `top_p`. 0 takes the likeliest token."""
     top_p: float = 1.0
     seed: int | None = None
-    """Fixes the draws of this model's first run, its second run, and so on."""
+    """Fixes the draws of this model's first run, its second run, and so on.
+
+    A new model starts again at the first. If you make one in the middle of a training, add the step to its seed.
+    """
     stop: Sequence[str] = ()
     """A response also ends with the token that completes one of these strings. They do not apply to choices."""
     end_ids: Sequence[int] | None = None
@@ -123,10 +127,13 @@ class TokenModel(ABC):
 
         self._seeds = random.Random(settings.seed)
         self._run_seed: int | None = None
+        self._responses_given: Counter[str] = Counter()
+        """For each turn key, the responses that this run has given."""
 
     def start_run(self) -> None:
         """Draw the run's seed. With a turn's key it fixes that turn's draws, whatever shares its batch."""
         self._run_seed = self._draw_seed()
+        self._responses_given.clear()
 
     def end_run(self) -> None:
         """Forget the run's seed and its observations."""
@@ -154,7 +161,10 @@ class TokenModel(ABC):
             if self.context_tokens is not None:
                 max_tokens = min(max_tokens, self.context_tokens - len(prompt))
             requests.append(Request(prompt, choices, max_tokens, seed, context.wants_logits))
-        return [self._response(*pair) for pair in zip(requests, self._generate(requests), strict=True)]
+        responses = [self._response(*pair) for pair in zip(requests, self._generate(requests), strict=True)]
+        # A call that failed does not count, or a turn's draws would depend on whether another in its batch failed.
+        self._responses_given.update(context.turn_key for context in contexts)
+        return responses
 
     def score(self, contexts: Sequence[Context[Any]], responses: Sequence[Response]) -> list[list[float] | Scored]:
         """Return the log-probs of each response's tokens. Turns that extend each other are read once.
@@ -194,11 +204,17 @@ class TokenModel(ABC):
         return self._seeds.getrandbits(63)
 
     def _turn_seeds(self, contexts: Sequence[Context[Any]]) -> list[int]:
-        if self._run_seed is not None and all(context.turn_key for context in contexts):
-            return [derive_seed(self._run_seed, context.turn_key) for context in contexts]
-        # Outside a run, every call draws afresh.
-        call_seed = self._draw_seed()
-        return [derive_seed(call_seed, index) for index in range(len(contexts))]
+        """Return a seed for each context. A turn that is asked for again, as for the best of four, gets a new one."""
+        run_seed, keys = self._run_seed, [context.turn_key for context in contexts]
+        if run_seed is None or not all(keys):
+            # Outside a run, every call draws afresh.
+            call_seed = self._draw_seed()
+            return [derive_seed(call_seed, index) for index in range(len(contexts))]
+        seeds, repeats = [], {key: self._responses_given[key] for key in keys}
+        for key in keys:
+            seeds.append(derive_seed(run_seed, (key, repeats[key]) if repeats[key] else key))
+            repeats[key] += 1
+        return seeds
 
     def _response(self, request: Request, sample: Sample) -> Response:
         text = self._ends.text(sample.ids)
