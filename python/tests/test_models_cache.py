@@ -114,6 +114,18 @@ def test_the_end_of_a_run_frees_the_cache():
     assert model._cache.size_bytes == 0
 
 
+LLAMA_4 = {"num_hidden_layers": 2, "no_rope_layer_interval": 2, "attention_chunk_size": 8, "floor_scale": 40}
+
+
+@pytest.mark.parametrize(("kind", "config"), [("recurrent_gemma", {}), ("llama4_text", LLAMA_4)])
+def test_a_model_that_would_count_padding_is_given_none_that_matters(kind, config):
+    model = given_ids(make_model(kind, **config), max_new_tokens=3)
+    contexts = [Context(0, (), list(range(5, 5 + length))) for length in (4, 19, 37, 36, 60)]
+    responses = model.respond(contexts)
+    assert_close([response.logp for response in responses], expected(model, contexts, responses))
+    assert_close(model.score(contexts, responses), expected(model, contexts, responses))
+
+
 @pytest.mark.parametrize("kind", ["rwkv", "lfm2"])
 def test_a_model_whose_cache_cannot_be_reused_is_still_right(kind):
     model = ready(kind)

@@ -49,6 +49,8 @@ def make_model(kind="llama", seed=0, **changes):
         "gpt2": {"n_positions": 512},
         "gemma2": {**rotary, "head_dim": 8, "final_logit_softcapping": 1.5, "sliding_window": 8},
         "rwkv": {"num_hidden_layers": 2, "rescale_every": 0},  # It ignores the attention mask.
+        "recurrent_gemma": {**rotary, "num_hidden_layers": 3, "head_dim": 8, "lru_width": 16},
+        "llama4_text": {**rotary, "head_dim": 8, "intermediate_size_mlp": 16, "num_local_experts": 2},
         "lfm2": {**rotary, "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     }
     ids = {"vocab_size": 300, "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}

@@ -57,8 +57,10 @@ class Network:
 
         parameters = inspect.signature(self._inner.forward).parameters
         self._cache_keyword = next((name for name in ("cache", "past_key_values") if name in parameters), None)
-        self.can_share_batch = "position_ids" in parameters and not needs_whole_input
-        """Whether it can generate several responses at once. Without position ids, it may count padding as text."""
+        # Without position ids, a model may take padding for text. RecurrentGemma's convolutions do so in any case.
+        ignores_padding = "position_ids" in parameters and self._config.model_type != "recurrent_gemma"
+        self.can_share_batch = ignores_padding and not needs_whole_input
+        """Whether it can generate several responses at once, with padding on the left."""
         self.can_reuse_cache = self.can_share_batch and self._cache_keyword is not None and self._has_plain_cache()
 
     def context_tokens(self, asked: int | None) -> int | None:
@@ -69,20 +71,27 @@ class Network:
         rope = getattr(self._config, "rope_parameters", None) or {}
         # A model with several kinds of layer has settings for each.
         kinds = [each for each in rope.values() if isinstance(each, dict)] or [rope]
-        is_strict = not rope  # A table of positions ends at its length.
+        is_hard_limit = not rope  # A table of positions ends at its length, whereas rotary positions go on.
         for kind in kinds:
             original = kind.get("original_max_position_embeddings") or length
             if kind.get("rope_type") == "yarn":
                 length = max(length, int(original * (kind.get("factor") or 1)))
             # Past the original length, these two encode every position by the longest sequence of the batch.
             if kind.get("rope_type") == "longrope":
-                length, is_strict = original, True
+                length, is_hard_limit = original, True
             if kind.get("rope_type") == "dynamic":
-                is_strict = True
+                is_hard_limit = True
         length -= self._virtual_tokens
-        if asked is not None and asked > length and is_strict:
+        if asked is not None and asked > length and is_hard_limit:
             raise ValueError(f"context_tokens is {asked}, but this model's positions hold only up to {length} tokens")
         return asked or int(length)
+
+    def batch_tokens(self, asked: int) -> int:
+        """Return the most tokens of a batch: what the user `asked` for, unless padding would then change the logits."""
+        if getattr(self._config, "attn_temperature_tuning", False):
+            # Llama 4 scales its attention from column `floor_scale` on, padding included. So longer rows must go alone.
+            return min(asked, 2 * int(self._config.floor_scale))
+        return asked
 
     def require_known(self, sequences: Sequence[Sequence[int]]) -> None:
         """Refuse an id that the model has no embedding for. On a GPU it would end the process."""

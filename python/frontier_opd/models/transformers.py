@@ -49,8 +49,8 @@ class TransformersModel(TokenModel):
         super().__init__(tokenizer, checked, model.generation_config.eos_token_id)
         if not self._ends.closing:
             raise ValueError(UNCLEAR)
-        self._model, self._batch_tokens = model, batch_tokens
-        self._network = Network(model, self._count_tokens)
+        self._model, self._network = model, Network(model, self._count_tokens)
+        self._batch_tokens = self._network.batch_tokens(batch_tokens)
         self.context_tokens = self._network.context_tokens(checked.context_tokens)
         self._sampler = Sampler(checked, self._ends, self._codec.id_count)
         self._cache = PrefixCache(cache_bytes)
