@@ -8,9 +8,10 @@ import random
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 
 import pytest
-from loop_world import Student, make_loop, prompting_student
+from loop_world import Student, make_loop, prompting_student, verdicts
 from test_loop_files import command, read
 
 import frontier_opd as fo
@@ -102,3 +103,15 @@ def test_row_whose_previous_turn_was_filtered_out_is_refused(tmp_path):
         LoopResult.load(tmp_path)
     done = subprocess.run([sys.executable, "-m", "frontier_opd", "pool", tmp_path], capture_output=True, text=True)
     assert (done.returncode != 0, done.stdout, words in done.stderr, "line 7" in done.stderr) == (True, "", True, True)
+
+
+def test_trial_is_saved_with_no_help_from_the_trial_before_it(tmp_path):
+    """The commands read only the accepted bridges, so they could not follow a delta on another trial's last turn."""
+    student = prompting_student()
+    in_order = {"selector": lambda visits, budget: [visits[0], visits[2]], "continuation_horizon": 1}
+    result = make_loop(student, **in_order).run()
+    # These trials have whole lists, like those of an older folder. The second starts where the first ends.
+    replace(result, trials=copy.deepcopy(result.trials)).save(tmp_path)
+    assert [trial["turn"] for trial in result.trials] == [0, 2] and verdicts(result)[1] == "accepted"
+    assert command(tmp_path, "pool", ".") == result.pool
+    assert LoopResult.load(tmp_path) == result

@@ -9,7 +9,7 @@ import logging
 import os
 import shutil
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -96,8 +96,7 @@ class Folder:
         staging.mkdir()
         try:
             for name, rows in lists.items():
-                shorten = PromptChains().write
-                save_records(staging / self.lists[name].name, (_convert_prompts(name, row, shorten) for row in rows))
+                save_records(staging / self.lists[name].name, _with_prompt_deltas(name, rows))
             save_records(staging / self._description.name, [{"format": FORMAT, **description}])
             # The pool goes first and comes last, so it is never beside an unfinished run's lists.
             self.lists["pool"].unlink(missing_ok=True)
@@ -128,6 +127,16 @@ class Folder:
                 raise
         finally:
             os.close(directory)
+
+
+def _with_prompt_deltas(list_name: str, rows: Sequence[Row]) -> Iterator[Row]:
+    """Yield the rows of one of `LISTS` as its file holds them."""
+    chains = PromptChains()
+    for row in rows:
+        # The commands read a bridge without the other trials, so each trial starts with a whole prompt.
+        if list_name == "trials":
+            chains = PromptChains()
+        yield _convert_prompts(list_name, row, chains.write)
 
 
 def _convert_prompts(list_name: str, row: Row, convert: Callable[[Row, tuple[Any, Any, int]], Row]) -> Row:
