@@ -173,6 +173,26 @@ def test_failed_environment_is_closed_and_never_used_again():
     assert (len(loop.run().failures), [each.closed for each in made]) == (1, [True, False])
 
 
+def test_next_run_after_an_error_gives_back_the_sessions_of_async_environments():
+    sessions, troubles = [], [crash]
+
+    class Remote(troubled(lambda: troubles and troubles.pop()())):
+        async def reset(self, task):
+            await asyncio.sleep(0.05)
+            sessions.extend([] if any(self is other for other in sessions) else [self])
+            assert len(sessions) <= 2, "the server is full"
+            return super().reset(task)
+
+        async def close(self):
+            sessions[:] = [other for other in sessions if other is not self]
+            raise ConnectionError("the server has hung up already")
+
+    loop = make_loop(environment=Remote, tasks=["bad", "a"], batch_size=2)
+    with pytest.raises(OSError, match="the sandbox died"):
+        loop.run()
+    assert loop.run() == make_loop(tasks=["bad", "a"]).run()
+
+
 def test_only_environment_goes_on_after_an_error_but_not_while_it_hangs(hang):
     only = troubled(crash)()
     only.close = lambda: pytest.fail("it is still needed")

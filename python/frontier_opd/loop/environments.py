@@ -93,7 +93,8 @@ class Session:
     async def step(self, response: Response) -> Stepped:
         """Take the action of the episode's last response, and return the event to record."""
         observation = self.observations[-1]
-        # A model that has yet to score this turn will be shown its observation after the step.
+        # A model that has yet to score this turn will be shown its observation after the step, so the step must not
+        # change that observation in place. A str cannot be changed, and need not be watched.
         watched = observation if self.episode.lacks_scores and type(observation) is not str else ""
         with blaming_the_call():
             before = as_text(watched)
@@ -194,8 +195,10 @@ class Environments:
         self._open: dict[int, Any] = {}
         """By id, all that were made and are not closed."""
         self._idle: list[Any] = []
-        self._failed: list[Any] = []
+        self._to_close: list[Any] = []
+        """Those that have failed or are in doubt. They are closed when the next new one is made."""
         self._hung: list[Any] = []
+        """Those with a call that has timed out, and may still be under way."""
         self._sessions: dict[int, Session] = {}
         """By episode number."""
         self._snapshots: dict[tuple[Id, Id, int], Snapshot] = {}
@@ -205,11 +208,18 @@ class Environments:
     def begin_run(self, calls: Calls) -> None:
         """Set aside the environments that an earlier run left in doubt."""
         # An async environment's connections belong to the event loop that made them.
+        is_same_event_loop, self._event_loop = calls.event_loop is self._event_loop, calls.event_loop
         is_any_async = any(inspect.iscoroutinefunction(environment.step) for environment in self._open.values())
-        if is_any_async and calls.event_loop is not self._event_loop:
+        if is_any_async and not is_same_event_loop:
             self.forget()
-        self._event_loop = calls.event_loop
+            return
         self._sessions = {number: kept for number, kept in self._sessions.items() if kept.is_in_step_with_journal}
+        # An async environment may hold a server's session, which its replacement will need. A plain one is left for
+        # `close`, since a call to it may still be under way on a thread.
+        accounted_for = set(map(id, (*self._in_use(), *self._to_close)))
+        for key, environment in self._open.items():
+            if key not in accounted_for and inspect.iscoroutinefunction(getattr(environment, "close", None)):
+                self._to_close.append(environment)
 
     def forget(self) -> None:
         """Use none of the present environments again, so that each episode is replayed in a new one."""
@@ -232,7 +242,7 @@ class Environments:
             session.environment = self._idle.pop()
         else:
             session.environment = await self._new_environment(session.calls)
-            await self._close_failed(session)
+            await self._close_replaced(session)
         has_snapshot = episode.trial_start is not None and has_method(session.environment, "restore")
         start = (episode.task, episode.trajectory, episode.first_turn)
         return await session.start(self._snapshots.get(start) if has_snapshot else None)
@@ -258,8 +268,9 @@ class Environments:
         environment, session.environment = session.environment, None
         session.is_in_step_with_journal = False
         if environment is not None:
-            self._failed.append(environment)
-            self._hung += [environment] if isinstance(error, StepTimeout) else []
+            self._to_close.append(environment)
+            if isinstance(error, StepTimeout):
+                self._hung.append(environment)
 
     def release(self, session: Session) -> None:
         """Take back the environment of an episode that is settled."""
@@ -269,8 +280,11 @@ class Environments:
     async def close(self, calls: Calls) -> None:
         """Close every environment that has a `close` method."""
         self.forget()
-        self._failed, self._snapshots = [], {}
+        self._to_close, self._snapshots = [], {}
         await asyncio.gather(*(self._close(environment, calls) for environment in list(self._open.values())))
+
+    def _in_use(self) -> list[Any]:
+        return [*(session.environment for session in self._sessions.values()), *self._idle, *self._hung]
 
     async def _new_environment(self, calls: Calls) -> Any:
         make = self._make_environment
@@ -280,21 +294,22 @@ class Environments:
             make, is_async=inspect.iscoroutinefunction(make), on_worker=on_worker, episodes=1
         )
         require_methods(environment, "the environment", ("reset", "step", "state_key"))
-        in_use = (*(session.environment for session in self._sessions.values()), *self._idle, *self._hung)
-        if any(environment is other for other in in_use):
+        if any(environment is other for other in self._in_use()):
             raise ValueError("make_environment returned an environment that is in use; for just one, set batch_size=1")
         self._open[id(environment)] = environment
         return environment
 
-    async def _close_failed(self, session: Session) -> None:
+    async def _close_replaced(self, session: Session) -> None:
         """This waits until `session` has a new environment, because `make_environment` may return the old one again."""
-        failed, self._failed = self._failed, []
-        for environment in failed:
+        replaced, self._to_close = self._to_close, []
+        closings = []
+        for environment in replaced:
             if any(environment is hung for hung in self._hung):
                 session.calls.spawn(self._close(environment, session.calls))
             elif environment is not session.environment:
-                # The new environment may need what this one holds, such as its session on a server.
-                await self._close(environment, session.calls, episodes=1)
+                closings.append(self._close(environment, session.calls, episodes=1))
+        # The new environment may need what these hold, such as a session on a server.
+        await asyncio.gather(*closings)
 
     async def _close(self, environment: Any, calls: Calls, episodes: int = 0) -> None:
         if has_method(environment, "close"):
@@ -302,7 +317,7 @@ class Environments:
                 is_async = inspect.iscoroutinefunction(environment.close)
                 await calls.call(environment.close, is_async=is_async, on_worker=True, episodes=episodes)
             except CallFailed as failed:
-                if calls.is_fatal(failed.error):
+                if not isinstance(failed.error, Exception):  # Such as Ctrl-C.
                     raise
                 logging.getLogger(__package__).warning("an environment could not be closed: %r", failed.error)
         self._open.pop(id(environment), None)
