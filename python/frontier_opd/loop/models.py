@@ -103,6 +103,7 @@ class Models:
         """How long the latest batch of responses took."""
         self._timer: asyncio.TimerHandle | None = None
         self._has_waited = False
+        """The next batch has waited long enough for the episodes that are away."""
         calls.on_going_away = self._send_if_ready
 
     def expect(self, episodes: int) -> None:
@@ -339,12 +340,17 @@ def _tokens_read(model: object) -> int | None:
 
 def _invalid(logp: Sequence[Any], responses: Sequence[Response]) -> list[int]:
     """Return the places of the responses that one model's log-probs make invalid. None stands for no log-probs."""
-    places = [place for place, values in enumerate(logp) if values is not None]
+    places = [place for place, values in enumerate(logp) if values is not None and not _are_ordinary(values)]
     if not places:
         return []
     given, masks = [logp[place] for place in places], [responses[place].active for place in places]
     statuses = response_scores(given, given, masks, on_invalid="skip").status.tolist()
     return [place for place, status in zip(places, statuses, strict=True) if status not in (Status.OK, Status.EMPTY)]
+
+
+def _are_ordinary(logp: Sequence[float]) -> bool:
+    """Whether the log-probs are well within the scorer's limits. Asking it would cost a quarter of a lone turn."""
+    return all(-1000.0 < value <= 0.0 for value in logp)  # A NaN fails both comparisons.
 
 
 def _invalid_log_prob(place: str, role: Role, logp: list[float], response: Response) -> ValueError:
