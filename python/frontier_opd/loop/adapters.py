@@ -60,9 +60,10 @@ class GymEnvironment:
 
     Some environments draw from Python's or NumPy's global generator. If one does so when it is made or first reset,
     each episode gets a state of its own in those generators, and such environments run one at a time. With several
-    `workers`, a model that draws from the same generators meanwhile disturbs them, and their replays fail.
+    `workers` or a `step_timeout`, a model that draws from the same generators disturbs them, and their replays fail.
 
-    `make` is called for one episode at a time, and the wait for that counts towards a `step_timeout`.
+    `make` is called for one episode at a time, and the wait for that counts towards a `step_timeout`. So a `make` that
+    hangs fails every episode that needs one after it.
 
     Args:
         make: Returns a new environment for a task. The one for the previous task is closed.

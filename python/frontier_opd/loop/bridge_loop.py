@@ -56,7 +56,7 @@ class _Player:
         self._models = Models(models, episodes, calls, options, self._on_failure, self._report_progress)
         self._reported: tuple[int, int] | None = None
         self.first_error: BaseException | None = None
-        """Of those that `on_error="skip"` went on after."""
+        """The first exception after which `on_error="skip"` went on."""
 
     async def play(self, episode: Episode) -> None:
         """Play and score one rollout or trial to its end."""
@@ -315,7 +315,7 @@ class BridgeLoop:
         return LoopResult(*lists, spent, finished, self._settings, episodes.failures(), dict(episodes.tokens_read))
 
     def _unfinished_result(self, episodes: Episodes) -> LoopResult:
-        """It has no pool to protect, and is how the user sees what the guard refused."""
+        """Return the work so far. The guard is off: there is no pool yet, and the user must see what it refused."""
         has_trials = any(trial.settled for trial in episodes.trials)
         options = dataclasses.replace(self._options, allow_suspect=True, on_invalid="skip")
         scored = ScoredRollouts(episodes.rollout_rows(), options) if has_trials else None
@@ -381,7 +381,7 @@ class BridgeLoop:
                     try:
                         yield None if self._finished else self._episodes()
                     except BaseException:
-                        self._save_for_a_look(folder)
+                        self._save_unfinished(folder)
                         raise
                     write(self.result(), folder)
                     file.close()
@@ -400,7 +400,7 @@ class BridgeLoop:
             self._finished = None
             self._journal.events.extend(later)
 
-    def _save_for_a_look(self, folder: Folder) -> None:
+    def _save_unfinished(self, folder: Folder) -> None:
         """Write the lists of a run that has stopped, unless its rollouts were cut short and would mislead.
 
         The journal has everything, so a failure here must not hide the exception that stopped the run.

@@ -75,6 +75,7 @@ class _Job:
 
     function: Callable[[], Any]
     answer: asyncio.Future[Any]
+    on_worker: bool
     started_at: float | None = None
     abandoned: bool = False
 
@@ -100,14 +101,16 @@ class Calls:
         self.episodes_away = 0
         """The episodes that wait for a worker or an async call, which may take any time."""
         self.on_going_away: Callable[[], None] = lambda: None
+        """Is called whenever `episodes_away` has risen, since a batch may then have nobody left to wait for."""
         self._workers, self._timeout = workers, timeout
         self._workers_started = 0
         self._caller_jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._worker_jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._unanswered: dict[_Job, bool] = {}
-        """For each job, whether it is for a worker."""
+        self._unanswered: set[_Job] = set()
         self._answered: deque[tuple[_Job, Any]] = deque()
+        """The jobs that a thread has finished, with their answers, until the event loop takes them."""
         self._delivery_is_due = False
+        """The event loop has been woken to take them."""
         self._tasks: set[asyncio.Task[Any]] = set()
         self._async_calls: set[asyncio.Task[Any]] = set()
         self._outcome: asyncio.Future[BaseException | None] = event_loop.create_future()
@@ -232,12 +235,13 @@ class Calls:
             self._outcome.set_result(error)
 
     async def _let_calls_return(self) -> None:
-        """A call on the caller's thread cannot be left behind, so it gets all the time that it needs."""
+        """Wait for the calls under way: a short while for most, and to its end for one on the caller's thread."""
         deadline = time.monotonic() + _GRACE_SECONDS
         while True:
-            begun = [on_worker for job, on_worker in self._unanswered.items() if job.started_at is not None]
-            is_busy = (begun or self._async_calls) and time.monotonic() < deadline
-            if not is_busy and all(begun):
+            begun = [job for job in self._unanswered if job.started_at is not None]
+            is_caller_busy = any(not job.on_worker for job in begun)
+            is_in_grace = bool(begun or self._async_calls) and time.monotonic() < deadline
+            if not is_caller_busy and not is_in_grace:
                 return
             await asyncio.sleep(0.002)
 
@@ -273,8 +277,8 @@ class Calls:
         return task.result()
 
     async def _on_thread(self, function: Callable[[], Any], *, on_worker: bool) -> Any:
-        job = _Job(function, self.event_loop.create_future())
-        self._unanswered[job] = on_worker
+        job = _Job(function, self.event_loop.create_future(), on_worker)
+        self._unanswered.add(job)
         if not on_worker:
             self._caller_jobs.put(job)
             return await job.answer
@@ -295,7 +299,7 @@ class Calls:
                 seconds_left = job.started_at + self._timeout - time.monotonic()
         # A thread cannot be stopped. It is left to its call, and a new one takes its place.
         job.abandoned = True
-        del self._unanswered[job]
+        self._unanswered.remove(job)
         _start_thread(self._serve_worker_jobs)
         return CallFailed(StepTimeout(self._timeout))
 
@@ -337,7 +341,7 @@ class Calls:
         self._delivery_is_due = False
         while self._answered:
             job, answer = self._answered.popleft()
-            self._unanswered.pop(job, None)
+            self._unanswered.discard(job)
             if not job.answer.done():
                 job.answer.set_result(answer)
 
