@@ -457,3 +457,7 @@ def test_ranking_by_the_exact_kl_reads_no_token_again():
         make_model(seed=seed)(ids).logits[0, -len(row["token_ids"]) - 1 : -1, :known].log_softmax(1) for seed in (0, 1)
     )
     assert row["reverse_kl"] == pytest.approx((student.exp() * (student - teacher)).sum(1).mean().item(), abs=1e-3)
+
+
+def test_a_model_without_positions_may_be_given_a_longer_context():
+    assert TransformersModel(make_model("rwkv"), make_tokenizer(), context_tokens=5000).context_tokens == 5000

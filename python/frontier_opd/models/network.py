@@ -71,7 +71,8 @@ class Network:
         rope = getattr(self._config, "rope_parameters", None) or {}
         # A model with several kinds of layer has settings for each.
         kinds = [each for each in rope.values() if isinstance(each, dict)] or [rope]
-        is_hard_limit = not rope  # A table of positions ends at its length, whereas rotary positions go on.
+        # A table of positions ends at its length, whereas rotary positions go on, and RWKV has no positions.
+        is_hard_limit = not rope and self._config.model_type != "rwkv"
         for kind in kinds:
             original = kind.get("original_max_position_embeddings") or length
             if kind.get("rope_type") == "yarn":
