@@ -170,8 +170,11 @@ impl<'a> Decided<'a> {
     /// Whether two rows hold the same response, as far as their scores tell. Scoring them again would move both alike,
     /// so the choice between them is not a close one.
     fn are_identical(&self, row: usize, other: usize) -> bool {
-        let scores = |row: usize| (self.values[row], self.rollouts[row].agreement, self.rollouts[row].tokens);
-        scores(row) == scores(other)
+        /// About how far a float32 model's scores move with the shape of its batch.
+        const ROUNDING_NATS: f64 = 1e-5;
+        let (one, another) = (&self.rollouts[row], &self.rollouts[other]);
+        let differences = [self.values[row] - self.values[other], one.agreement - another.agreement];
+        one.tokens == another.tokens && differences.iter().all(|difference| difference.abs() <= ROUNDING_NATS)
     }
 
     /// Whether the chosen states' scores are their disagreement, and so on the same scale as the responses'.

@@ -87,6 +87,10 @@ impl Page {
         line["faults"] = json!(faults.len());
         line["unjudged"] = json!(unjudged.is_some());
 
+        // Many right batches get this note, so it goes without its place, whose path says who made the page.
+        let unjudged = unjudged.map(
+            |note| json!({"title": note.title, "reason": note.first.map(|(_, reason)| reason), "advice": note.advice}),
+        );
         let warnings: Vec<String> = warnings(batch.rollouts, batch.trials).iter().map(ToString::to_string).collect();
         let head = json!({"faults": faults, "unjudged": unjudged, "warnings": warnings, "explain": details.explain});
         let share_bytes = self.room_bytes / (self.names.len() - index);

@@ -214,7 +214,7 @@ fn the_list_shows_each_tasks_distance_and_identical_responses_are_not_close() {
     let of = |task: &str, trajectory: u32| json!({"task": task, "trajectory": trajectory});
     let rows = [
         visit(0, "s", 1.0, of("identical", 0)),
-        visit(0, "s", 1.0, of("identical", 1)),
+        visit(0, "s", 0.999_999, of("identical", 1)),
         visit(0, "s", 1.0, of("far", 0)),
         visit(0, "s", 0.5, of("far", 1)),
         visit(0, "s", 1.0, of("near", 0)),

@@ -9,7 +9,9 @@ fn score_prints_the_ids_that_are_given() {
     let input = r#"{"student_logp":[-1,-5],"teacher_logp":[-2,0],"mask":[1,0],"task":{"not":"an id"}}
 {"student_logp":[-1],"teacher_logp":[-0.5],"task":18446744073709551615,"turn":-2}"#;
     let ran = pipe("score - --gaps", input);
-    assert!(ran.err.starts_with("Scored 2 responses (2 tokens) on cpu") && ran.err.lines().count() == 1);
+    let [warning, summary] = ran.err.lines().collect::<Vec<_>>()[..] else { panic!("{}", ran.err) };
+    assert!(warning.starts_with("warning: ") && warning.contains("task"), "{warning}");
+    assert!(summary.starts_with("Scored 2 responses (2 tokens) on cpu"), "{summary}");
     let expected = r#"{"row":0,"tokens":1,"disagreement":1.0,"agreement":-1.0,"status":"ok","gaps":[1.0,0.0]}
 {"row":1,"task":18446744073709551615,"turn":-2,"tokens":1,"disagreement":-0.5,"agreement":-0.5,"status":"ok","gaps":[-0.5]}
 "#;

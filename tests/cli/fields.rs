@@ -175,5 +175,7 @@ fn reports_read_their_fields_under_other_names() {
     for shown in ["go north", "\"success\":1", "\"north\""] {
         assert!(pages[1].contains(shown), "{shown}");
     }
-    assert!(pages[0] == pages[1]);
+    // The only difference is that the page's command for `explain` passes the names on.
+    let passed_on = r#","--field=token_texts=content.*.token","--field=action=act","--field=success=steps.0.won""#;
+    assert!(pages[0] == pages[1].replace(passed_on, ""));
 }

@@ -42,12 +42,7 @@ function batchSummary({ totals, options, faults, unjudged, warnings, listed, dra
     ),
     warnings.map((warning) => notice(null, warning)),
     unjudged !== null &&
-      html(
-        "div",
-        { class: "card notice doubt" },
-        html("h2", {}, unjudged.title),
-        [...unjudged.places, unjudged.advice].map((text) => html("p", {}, text)),
-      ),
+      html("div", { class: "card notice doubt" }, html("h2", {}, `${unjudged.title}: ${unjudged.reason}`), html("p", {}, unjudged.advice)),
     drawn.length < totals.tasks &&
       html(
         "p",

@@ -109,7 +109,7 @@ function stepName(step) {
 }
 
 // A click on a heading sorts by that column, and another click turns the order round. Steps with no value come last.
-function stepTable(steps) {
+function stepTable(steps, replayed) {
   const field = (name, format) => ({ value: (step) => step[name], cell: (step) => format(step[name]) });
   const accepted = (step) => (step.unfinished ? number(null) : `${step.verdicts.accepted ?? 0} of ${trialCount(step)}`);
   const columns = [
@@ -121,7 +121,7 @@ function stepTable(steps) {
     { heading: "accepted", value: (step) => (step.unfinished ? null : (step.verdicts.accepted ?? 0)), cell: accepted },
     { heading: "accepted share", value: acceptedShare, cell: (step) => percent(acceptedShare(step)) },
     { heading: "depth", ...field("depth", tenths) },
-    { heading: "stay", ...field("stay", tenths) },
+    { heading: "stay", ...field("stay", (stay) => tenths(replayed ? stay : null)) },
   ];
   const rows = steps.map((step) => row({}, [0], columns.map(({ cell }) => cell(step))));
   const body = html("tbody", {}, rows);
@@ -141,7 +141,7 @@ function stepTable(steps) {
 
 // A notice that starts with `sentence` and links to each of the steps that it is about, if there are any.
 function stepsNotice(id, kind, steps, sentence) {
-  const MOST = 12;
+  const MOST = 8;
   const links = steps.slice(0, MOST).map((step, index) => [index > 0 && ", ", html("a", { href: address(step) }, step.name)]);
   const more = steps.length > MOST && `, and ${whole(steps.length - MOST)} more`;
   return steps.length > 0 && html("p", { class: `card ${kind}`, id }, `${sentence}: `, links, more, ".");
@@ -164,7 +164,7 @@ function runView({ steps, choices, metrics }) {
     html(
       "div",
       { class: "cards" },
-      lineCard("run-disagreement", "Disagreement", steps, scores, number, "Means, in nats a token.", "No response has a score."),
+      lineCard("run-disagreement", "Disagreement", steps, scores, number, "Means, in nats a token. That of the responses counts every repeat, so it can be the higher.", "No response has a score."),
       lineCard("run-success", "Success", steps, one("success", COLOUR.good), percent, "The share of the student's episodes.", "No response has a `success` field."),
       runVerdictCard(steps),
       lineCard("run-depth", "Depth of the frontier", steps, one("depth", COLOUR.own), tenths, "The mean turn of the chosen states' representatives.", unchosen),
@@ -174,7 +174,7 @@ function runView({ steps, choices, metrics }) {
       longestCard(choices, steps),
       recurringCard(choices, steps),
     ),
-    stepTable(steps),
+    stepTable(steps, choices.replayed),
     metrics !== null && metricsView(metrics),
   ];
 }
