@@ -270,8 +270,12 @@ fn scores_do_not_lose_their_ids_in_silence() {
 #[test]
 fn zeros_whose_token_ids_vary_are_no_padding_whatever_a_vague_field_says() {
     for (name, value) in [("generation_number", json!(2)), ("is_content", json!([1, 1, 0, 0]))] {
-        let row = |ids: [u32; 4]| json!({"student_logp": [-1, -2, 0, 0], "teacher_logp": [-2, -1, 0, 0], "token_ids": ids, name: value});
-        assert_rows(&pipe("score -", row([5, 6, 7, 8]).to_string()).rows(), &[json!({"tokens": 4})]);
-        pipe("score -", row([5, 6, 0, 0]).to_string()).fails(&[name]);
+        let row = |ids: [u32; 4]| {
+            let own =
+                json!({"student_logp": [-1, -2, 0, 0], "teacher_logp": [-2, -1, 0, 0], "token_ids": ids, name: value});
+            visit(0, "s", 0.0, own).to_string()
+        };
+        assert_rows(&pipe("select -", row([5, 6, 7, 8])).rows(), &[json!({"score": 0.0})]);
+        pipe("select -", row([5, 6, 0, 0])).fails(&[name]);
     }
 }
