@@ -7,7 +7,7 @@ use fearless_simd::{f32x16, i16x32, prelude::*, u8x64, u32x16};
 use half::{bf16, f16};
 
 use crate::DType;
-use crate::base::simd::{load_floats, prefetch};
+use crate::base::simd::{load_floats, prefetch_to_l1};
 
 /// Logits in one step: two vectors.
 pub(crate) const STEP: usize = 32;
@@ -101,14 +101,20 @@ impl<'a> Tile<'a> {
     /// The highest of its f16 or bf16 logits, found among their bits, which need no conversion.
     #[inline(always)]
     fn highest_half<S: Simd>(self, simd: S) -> f32 {
-        let (mut top, mut bottom) = (i16x32::splat(simd, i16::MIN), i16x32::splat(simd, i16::MAX));
+        let mut tops = i16x32::splat(simd, i16::MIN);
         for step in self.steps() {
-            let bits: i16x32<S> = u8x64::from_slice(simd, step.bytes).bitcast();
-            (top, bottom) = (top.max(bits), bottom.min(bits));
+            tops = tops.max(step.half_bits(simd));
         }
+        let mut bits = tops.reduce_max();
         // As integers, positive floats keep their order and negative ones reverse it.
-        let top = top.reduce_max();
-        let bits = if top >= 0 { top } else { bottom.reduce_min() } as u16;
+        if bits < 0 {
+            let mut bottoms = tops;
+            for step in self.steps() {
+                bottoms = bottoms.min(step.half_bits(simd));
+            }
+            bits = bottoms.reduce_min();
+        }
+        let bits = bits as u16;
         if self.dtype == DType::BF16 { bf16::from_bits(bits).to_f32() } else { f16::from_bits(bits).to_f32() }
     }
 }
@@ -139,10 +145,16 @@ impl LogitsStep<'_> {
         [(pairs << 16).bitcast(), (pairs & 0xffff_0000).bitcast()]
     }
 
+    /// The bits of f16 or bf16 logits.
+    #[inline(always)]
+    fn half_bits<S: Simd>(self, simd: S) -> i16x32<S> {
+        u8x64::from_slice(simd, self.bytes).bitcast()
+    }
+
     /// Asks for the step two tiles on. Call it in the slowest loop over a tile, so that memory is never idle.
     #[inline(always)]
     pub fn prefetch_ahead(self) {
-        prefetch(self.bytes, 2 * TILE * self.dtype.size(), STEP * self.dtype.size());
+        prefetch_to_l1(self.bytes, 2 * TILE * self.dtype.size(), STEP * self.dtype.size());
     }
 }
 
