@@ -119,10 +119,10 @@ pub(crate) fn prefetch_to_l1(memory: &[u8], offset: usize, len: usize) {
     prefetch_to::<1>(memory, offset, len);
 }
 
-/// Asks for one element, which need not lie inside the slice, in the first-level cache.
+/// Asks for `elements[first..][..count]`, which need not lie inside the slice, in the first-level cache.
 #[inline(always)]
-pub(crate) fn prefetch_element<T: bytemuck::Pod>(elements: &[T], index: usize) {
-    prefetch_to::<1>(bytemuck::cast_slice(elements), index * size_of::<T>(), 1);
+pub(crate) fn prefetch_elements<T: bytemuck::Pod>(elements: &[T], first: usize, count: usize) {
+    prefetch_to::<1>(bytemuck::cast_slice(elements), first * size_of::<T>(), count * size_of::<T>());
 }
 
 #[inline(always)]

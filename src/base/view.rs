@@ -90,7 +90,11 @@ impl<'a> HostView<'a> {
 
     #[inline(always)]
     pub(crate) fn integer(&self, row: usize, column: usize) -> i128 {
-        self.dtype.integer(self.bytes(row, column, 1))
+        // The usual type is told apart first, which saves two jumps through tables.
+        match self.dtype {
+            DType::I64 => DType::I64.integer(&self.memory[row * self.pitch + column * 8..][..8]),
+            dtype => dtype.integer(self.bytes(row, column, 1)),
+        }
     }
 
     #[inline]

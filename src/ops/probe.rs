@@ -120,21 +120,22 @@ pub(crate) fn check_scores(
     backend: &str,
     mut score: impl FnMut(&HostBatch, &mut Scores, Option<&mut [u8]>) -> Result<()>,
 ) -> Result<()> {
-    const ROWS: usize = 20;
-    const COLUMNS: usize = 64;
-    const OFFSETS: [i64; 10] = [0, 1, 1, 4, 37, 64, 70, 100, 130, (ROWS * COLUMNS) as i64];
+    const ROWS: usize = 16;
+    // On the CPU, rows of this width go through the flat pass with a mask, and through the pass over rows with lengths.
+    const COLUMNS: usize = 80;
+    const OFFSETS: [i64; 10] = [0, 1, 1, 4, 37, 64, 90, 120, 150, (ROWS * COLUMNS) as i64];
     // Whole, short and empty rows, each of which the CPU's pass over rows adds in its own way.
-    let lengths: [i64; ROWS] = std::array::from_fn(|row| [64, 64, 20, 0, 50][row % 5]);
+    let lengths: [i64; ROWS] = std::array::from_fn(|row| [64, 80, 20, 0, 50][row % 5]);
     let mut rng = fastrand::Rng::with_seed(1);
     let mut draw = || (0..ROWS * COLUMNS).map(|_| -12.0 * rng.f64().powi(8)).collect::<Vec<_>>();
     let (mut student, mut teacher) = (draw(), draw());
-    let mut mask: Vec<bool> = (0..ROWS * COLUMNS).map(|at| at % 11 != 3 && !(192..256).contains(&at)).collect();
+    let mut mask: Vec<bool> = (0..ROWS * COLUMNS).map(|at| at % 11 != 3 && !(240..320).contains(&at)).collect();
     // A gap halfway between two units of 2^-32, then a value of each invalid kind. The mask hides the last two.
     (student[0], teacher[0]) = (-2.5 / (1u64 << 32) as f64, 0.0);
-    (student[65], teacher[80], student[120]) = (f64::NAN, 0.5, -9999.0);
-    (mask[65], mask[80], mask[120]) = (true, false, false);
+    (student[85], teacher[110], student[140]) = (f64::NAN, 0.5, -9999.0);
+    (mask[85], mask[110], mask[140]) = (true, false, false);
     // In the long packed response, a value that is too high in every type but bf16, which rounds it to the bound.
-    student[1000] = 1.002 / 1024.0;
+    student[840] = 1.002 / 1024.0;
 
     for sides in [[F32, F32], [BF16, BF16], [F16, F16], [F32, BF16], [BF16, F32], [F64, F32]] {
         let (student, teacher) = (encode(&student, sides[0]), encode(&teacher, sides[1]));

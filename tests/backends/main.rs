@@ -31,6 +31,6 @@ mod invariance;
 mod large;
 mod logits;
 mod parity;
+mod passes;
 mod planted;
 mod standin;
-mod tiles;

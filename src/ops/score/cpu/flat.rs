@@ -1,233 +1,189 @@
 //! The pass for short responses that lie end to end. It has no branch on any response's length.
 //!
-//! A tile is added across the ends of responses, and the running totals are kept at every token. Each response that
-//! ends in the tile is then the totals at its end, less those at the end of the response before it.
+//! A segment is added across the ends of responses, and the running totals are kept at every token. Each response that
+//! ends in the segment is then the totals at its end, less those at the end of the response before it.
 //! The totals are wrapping integers, so that difference is exact, whatever the other responses hold.
 
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::Pass;
-use super::group::Group;
-use super::load::{STEP_TOKENS, Window, low_bits};
-use super::read::{Inputs, Reader, Tile};
-use super::sums::{Sums, Totals, floor_for};
+use super::gaps::GapWriter;
+use super::group::{Ends, Group};
+use super::load::{SEGMENT_STEPS, SEGMENT_TOKENS, STEP_TOKENS, SegmentValues, low_bits};
+use super::read::{Inputs, Segment};
+use super::sums::{Sums, floor_for};
 use crate::base::batch::{Layout, Span};
-use crate::base::simd::{dispatch, prefetch_element};
+use crate::base::simd::dispatch;
 use crate::ops::score::output::Slots;
 use crate::{DType, HostBatch};
 
-/// From this mean length on, keeping the running totals costs more than a loop for each response does.
-const LONG_RESPONSE_TOKENS: usize = 128;
-/// So few that a tile's running totals stay in the first-level cache.
-const TILE_STEPS: usize = 8;
-const TILE_TOKENS: usize = TILE_STEPS * STEP_TOKENS;
 /// How far ahead of their use the values are prefetched.
-const AHEAD_BYTES: usize = 3072;
-/// How many responses ahead their offsets are prefetched.
-const AHEAD_RESPONSES: usize = 128;
+const AHEAD_STEPS: usize = 20;
 /// The most lanes that a vector of sums has.
 const MAX_LANES: usize = 8;
 
-/// Where responses end, among all the batch's tokens. The layout was checked, so no offset is negative.
-#[derive(Clone, Copy)]
-enum Ends<'a> {
-    /// They are rows of so many tokens, with no space between them.
-    Rows(usize),
-    Offsets32(&'a [[u8; 4]]),
-    Offsets64(&'a [[u8; 8]]),
+/// Where the batch's responses end, if this pass is the better one for so many of them, which span so many `tokens`.
+pub(super) fn ends_if_suited<'a>(batch: &HostBatch<'a>, responses: usize, tokens: usize) -> Option<Ends<'a>> {
+    let is_bf16 = [batch.student.dtype, batch.teacher.dtype] == [DType::BF16; 2];
+    // The pass over rows gains sooner where it has padding to skip, or its cheaper arithmetic for bf16.
+    let is_short = match batch.layout {
+        Layout::Lengths(_) => (1..=STEP_TOKENS).contains(&batch.student.columns),
+        _ if batch.mask.is_some() || is_bf16 => tokens < responses * 128,
+        _ => tokens < responses * 512,
+    };
+    Ends::of(batch).filter(|_| is_short)
 }
 
-impl<'a> Ends<'a> {
-    /// None unless the batch's responses lie end to end, with offsets of a usual type.
-    fn of(batch: &HostBatch<'a>) -> Option<Self> {
-        let columns = batch.student.columns;
-        let rows_adjoin = batch.arrays().all(|view| view.pitch == columns * view.dtype.size());
-        match batch.layout {
-            Layout::Rows if rows_adjoin => Some(Self::Rows(columns)),
-            Layout::Offsets(offsets) if offsets.dtype.size() == 4 => {
-                Some(Self::Offsets32(offsets.memory.as_chunks().0))
-            }
-            Layout::Offsets(offsets) if offsets.dtype.size() == 8 => {
-                Some(Self::Offsets64(offsets.memory.as_chunks().0))
-            }
-            _ => None,
-        }
-    }
+/// Scores these responses. Returns the slots of those that may hold a bad value.
+pub(super) fn score(
+    inputs: &Inputs,
+    ends: Ends,
+    responses: Range<usize>,
+    slots: &mut Slots,
+    mut gaps: Option<&mut GapWriter>,
+) -> Vec<usize> {
+    let (level, batch) = (inputs.level, inputs.batch);
+    let has_lengths = matches!(batch.layout, Layout::Lengths(_));
+    let has_mask = batch.mask.is_some() || has_lengths;
+    let first_token = ends.start_of(responses.start);
+    let tokens = ends.start_of(responses.end) - first_token;
+    let floor = floor_for(tokens);
+    let mut group = Group::new(ends, responses, has_mask);
+    let mut running = Running { signed: [0; _], positive: [0; _], active_before: [0; _] };
+    let mut segment = Segment::EMPTY;
+    let mut suspects: Vec<usize> = Vec::new();
 
-    /// The index of a response's first token, which is where the response before it ends.
-    #[inline(always)]
-    fn start_of(self, response: usize) -> usize {
-        match self {
-            Self::Rows(columns) => response * columns,
-            Self::Offsets32(offsets) => {
-                prefetch_element(offsets, response + AHEAD_RESPONSES);
-                u32::from_ne_bytes(offsets[response]) as usize
+    // Even a job of no tokens has a segment, in which its responses end.
+    for tokens_before in (0..tokens.max(1)).step_by(SEGMENT_TOKENS) {
+        let rest = Span { row: 0, start: first_token + tokens_before, len: tokens - tokens_before };
+        let is_good = dispatch_dtypes!(level, inputs.dtypes, (simd, dtypes) => {
+            inputs.read(dtypes, rest, &mut segment);
+            if has_lengths {
+                cut_to_lengths(batch, &mut segment);
             }
-            Self::Offsets64(offsets) => {
-                prefetch_element(offsets, response + AHEAD_RESPONSES);
-                u64::from_ne_bytes(offsets[response]) as usize
-            }
+            running.fill(simd, dtypes, &segment, floor)
+        });
+        let first_slot = group.ended();
+        if has_mask {
+            dispatch!(level, simd => running.end_responses(simd, &segment, true, &mut group, slots));
+        } else {
+            dispatch!(level, simd => running.end_responses(simd, &segment, false, &mut group, slots));
+        }
+        if !is_good || segment.has_bad_mask {
+            // The segment may also hold the start of the first response that has not ended.
+            let first_new = suspects.last().map_or(0, |last| last + 1).max(first_slot);
+            suspects.extend(first_new..slots.status.len().min(group.ended() + 1));
+        }
+        if let Some(gaps) = &mut gaps {
+            gaps.write(&segment);
         }
     }
+    group.score_the_rest(slots);
+    suspects
 }
 
-pub(super) struct FlatPass<'a> {
-    inputs: &'a Inputs<'a>,
-    floor: f32,
-    ends: Ends<'a>,
-    first_response: usize,
-    /// The index of the job's first token among all the batch's.
-    first_token: usize,
-    ended: usize,
-    group: Group,
-    running: Running,
-}
-
-impl<'a> FlatPass<'a> {
-    /// The pass over these responses, which span so many `tokens`, and the reader of its tiles.
-    /// None unless they are short and lie end to end.
-    pub fn if_suited(inputs: &'a Inputs, responses: Range<usize>, tokens: usize) -> Option<(Self, Reader<'a>)> {
-        let ends = Ends::of(inputs.batch).filter(|_| tokens < responses.len() * LONG_RESPONSE_TOKENS)?;
-        let pass = Self {
-            inputs,
-            floor: floor_for(tokens),
-            ends,
-            first_response: responses.start,
-            first_token: ends.start_of(responses.start),
-            ended: 0,
-            group: Group::default(),
-            running: Running { signed: [0; _], positive: [0; _], active: [0; _], active_before: [0; _] },
-        };
-        let all_tokens = Span { row: 0, start: pass.first_token, len: tokens };
-        Some((pass, Reader::of_tokens(inputs, all_tokens, TILE_STEPS)))
+/// Clears the bits of a segment's tokens that lie past the lengths of their rows.
+#[inline(never)]
+fn cut_to_lengths(batch: &HostBatch, segment: &mut Segment) {
+    let (rows, columns) = batch.shape();
+    // A bit for each token at which padding starts or stops. The last word takes those that lie past the segment.
+    let mut edges = [0u64; SEGMENT_STEPS + 1];
+    for row in segment.cell / columns..rows.min((segment.cell + SEGMENT_TOKENS).div_ceil(columns)) {
+        for column in [batch.span(row).len, columns] {
+            let token = (row * columns + column).saturating_sub(segment.cell).min(SEGMENT_TOKENS);
+            edges[token / STEP_TOKENS] ^= 1 << (token % STEP_TOKENS);
+        }
     }
-
-    /// Scores the responses that end in the tile, whose running totals are kept.
-    #[inline(always)]
-    fn end_responses<S: Simd>(&mut self, simd: S, ends: Ends, has_mask: bool, tile: &Tile, slots: &mut Slots) {
-        let (tile_start, first_response) = (tile.room[0].cell, self.first_response);
-        let (tokens_before_tile, responses) = (tile_start - self.first_token, slots.status.len());
-        let mut ended = self.ended;
-        while ended < responses {
-            let end_in_tile = ends.start_of(first_response + ended + 1) - tile_start;
-            if end_in_tile > TILE_TOKENS {
-                break;
-            }
-            let totals = self.running.before(simd, tokens_before_tile, end_in_tile, has_mask);
-            self.group.end_response(simd, ended, totals, slots);
-            ended += 1;
-        }
-        if ended == responses {
-            self.group.score_the_rest(slots);
-        }
-        self.ended = ended;
+    // A token is padding if the edges up to it are odd in number.
+    let mut starts_in_padding = 0;
+    for (active, edges) in segment.active.iter_mut().zip(edges) {
+        let padding = [1, 2, 4, 8, 16, 32].iter().fold(edges ^ starts_in_padding, |bits, shift| bits ^ bits << shift);
+        *active &= !padding;
+        starts_in_padding = padding >> (STEP_TOKENS - 1);
     }
 }
 
-impl Pass for FlatPass<'_> {
-    fn add(&mut self, tile: &Tile, _next_tile: &Tile, slots: &mut Slots) -> bool {
-        let (inputs, level, floor) = (self.inputs, self.inputs.level, self.floor);
-        let running = &mut self.running;
-        let good =
-            dispatch_dtypes!(level, inputs.dtypes, (simd, dtypes) => running.fill(simd, dtypes, inputs, tile, floor));
-        // Each usual form gets a loop of its own, with no branch on the form.
-        match (self.ends, self.inputs.batch.mask.is_some()) {
-            (Ends::Rows(columns), true) => {
-                dispatch!(level, simd => self.end_responses(simd, Ends::Rows(columns), true, tile, slots))
-            }
-            (Ends::Offsets64(offsets), false) => {
-                dispatch!(level, simd => self.end_responses(simd, Ends::Offsets64(offsets), false, tile, slots))
-            }
-            (ends, has_mask) => dispatch!(level, simd => self.end_responses(simd, ends, has_mask, tile, slots)),
-        }
-        good
-    }
-
-    fn ended(&self) -> usize {
-        self.ended
-    }
-}
-
-/// The job's running totals at every token of a tile.
+/// The job's running totals at every token of a segment.
 #[repr(C, align(64))]
 struct Running {
-    /// The vectors of [`Sums`] as they grow, stored one after another. The first is from before the tile.
+    /// The vectors of [`Sums`] as they grow, stored one after another. The first is from before the segment.
     ///
     /// With 4 lanes, entry `4 + t` is token `t`'s lane just after that token was added. So entries `t` to `t + 3` are
     /// the latest state of each lane before token `t`, for any `t`, and they add up to the running sum there.
-    signed: [u64; MAX_LANES + TILE_TOKENS],
-    positive: [u64; MAX_LANES + TILE_TOKENS],
-    /// For each step, a bit for each active token, and how many of the job's tokens before it are active.
-    active: [u64; TILE_STEPS + 1],
-    active_before: [usize; TILE_STEPS + 1],
+    signed: [u64; MAX_LANES + SEGMENT_TOKENS],
+    positive: [u64; MAX_LANES + SEGMENT_TOKENS],
+    /// For each step, how many of the job's tokens before it are active.
+    active_before: [u64; SEGMENT_STEPS + 1],
 }
 
 impl Running {
-    /// Adds up a tile. Returns whether its values were all good.
+    /// Adds up a segment. Returns whether its values were all good.
     #[inline(always)]
-    fn fill<S: Simd>(&mut self, simd: S, dtypes: [DType; 2], inputs: &Inputs, tile: &Tile, floor: f32) -> bool {
-        // The tile starts where the one before it ended. Only a job's last tile can be short.
+    fn fill<S: Simd>(&mut self, simd: S, dtypes: [DType; 2], segment: &Segment, floor: f32) -> bool {
+        // The segment starts where the one before it ended. Only a job's last segment can be short.
         let lanes = S::u64s::LEN;
         let mut sums = Sums::new(simd, floor);
-        sums.signed = S::u64s::from_slice(simd, &self.signed[TILE_TOKENS..][..lanes]);
-        sums.positive = S::u64s::from_slice(simd, &self.positive[TILE_TOKENS..][..lanes]);
+        sums.signed = S::u64s::from_slice(simd, &self.signed[SEGMENT_TOKENS..][..lanes]);
+        sums.positive = S::u64s::from_slice(simd, &self.positive[SEGMENT_TOKENS..][..lanes]);
         sums.signed.store_slice(&mut self.signed[..lanes]);
         sums.positive.store_slice(&mut self.positive[..lanes]);
-        self.active_before[0] = self.active_before[TILE_STEPS];
+        let mut active_tokens = self.active_before[SEGMENT_STEPS];
+        self.active_before[0] = active_tokens;
 
-        for (index, step) in (0..TILE_STEPS).zip(tile.steps()) {
-            inputs.prefetch(dtypes, step, AHEAD_BYTES);
-            let values = inputs.values(step);
-            if step.active == u64::MAX {
-                self.add_step(&mut sums, dtypes, index, values, None);
+        let values = segment.values(dtypes);
+        for step in 0..segment.steps.count_ones() as usize {
+            values.prefetch(step + AHEAD_STEPS);
+            let active = segment.active[step];
+            if active == u64::MAX {
+                self.add_step(&mut sums, values, step, None);
             } else {
-                self.add_step(&mut sums, dtypes, index, values, Some(step.active));
+                self.add_step(&mut sums, values, step, Some(active));
             }
-            self.active[index] = step.active;
-            self.active_before[index + 1] = self.active_before[index] + step.active.count_ones() as usize;
+            active_tokens += u64::from(active.count_ones());
+            self.active_before[step + 1] = active_tokens;
         }
         sums.within_bounds()
     }
 
-    /// Adds the tile's step with this `index` to `sums`, and stores them after each vector.
+    /// Adds a `step` of the segment's `values` to `sums`, and stores them after each vector.
     #[inline(always)]
-    fn add_step<S: Simd>(
-        &mut self,
-        sums: &mut Sums<S>,
-        dtypes: [DType; 2],
-        index: usize,
-        values: [&Window; 2],
-        active: Option<u64>,
-    ) {
+    fn add_step<S: Simd>(&mut self, sums: &mut Sums<S>, values: SegmentValues, step: usize, active: Option<u64>) {
         sums.add_in_order(
-            dtypes,
-            values,
+            values.step(step),
             STEP_TOKENS,
             active,
             #[inline(always)]
             |added_in_step, sums| {
-                let entry = index * STEP_TOKENS + added_in_step;
+                let entry = step * STEP_TOKENS + added_in_step;
                 sums.signed.store_slice(&mut self.signed[entry..][..S::u64s::LEN]);
                 sums.positive.store_slice(&mut self.positive[entry..][..S::u64s::LEN]);
             },
         );
     }
 
-    /// The totals before a `token` of the tile.
+    /// Gives `group` the totals at the end of each response that ends in the segment.
     #[inline(always)]
-    fn before<S: Simd>(&self, simd: S, tokens_before_tile: usize, token: usize, has_mask: bool) -> Totals {
-        let (step, token_in_step) = (token / STEP_TOKENS, token % STEP_TOKENS);
-        Totals {
-            signed: S::u64s::from_slice(simd, &self.signed[token..][..S::u64s::LEN]).reduce_sum(),
-            positive: S::u64s::from_slice(simd, &self.positive[token..][..S::u64s::LEN]).reduce_sum(),
-            added_tokens: tokens_before_tile + token,
-            active_tokens: if has_mask {
-                self.active_before[step] + (self.active[step] & low_bits(token_in_step)).count_ones() as usize
-            } else {
-                tokens_before_tile + token
-            },
+    fn end_responses<S: Simd>(&self, simd: S, segment: &Segment, has_mask: bool, group: &mut Group, slots: &mut Slots) {
+        let first_token = segment.cell as u64;
+        loop {
+            let mut entry = group.filled;
+            while entry < group.ends.len() {
+                let end = (group.ends[entry] - first_token) as usize;
+                if end > SEGMENT_TOKENS {
+                    group.filled = entry;
+                    return;
+                }
+                group.signed[entry] = S::u64s::from_slice(simd, &self.signed[end..][..S::u64s::LEN]).reduce_sum();
+                group.positive[entry] = S::u64s::from_slice(simd, &self.positive[end..][..S::u64s::LEN]).reduce_sum();
+                if has_mask {
+                    let step = end / STEP_TOKENS;
+                    let active_in_step = segment.active[step % SEGMENT_STEPS] & low_bits(end % STEP_TOKENS);
+                    group.active_tokens[entry] = self.active_before[step] + u64::from(active_in_step.count_ones());
+                }
+                entry += 1;
+            }
+            group.score(simd, has_mask, slots);
         }
     }
 }

@@ -1,93 +1,176 @@
 //! Scoring adjacent responses a group at a time, so that their conversions and divisions share vectors.
 
+use std::ops::Range;
+
 use fearless_simd::prelude::*;
 
 use super::sums::{SHIFT, Totals, UNITS};
-use crate::Status;
-use crate::base::simd::prefetch_element;
+use crate::base::batch::Layout;
+use crate::base::simd::prefetch_elements;
 use crate::ops::score::output::Slots;
+use crate::{HostBatch, Status};
 
-const RESPONSES: usize = 16;
-/// How many responses ahead the slots are prefetched.
-const AHEAD_RESPONSES: usize = 128;
+const RESPONSES: usize = 64;
+/// How far ahead of their use the offsets and the slots are prefetched.
+const AHEAD_RESPONSES: usize = 2 * RESPONSES;
 
-/// The running [`Totals`] at the start of a group, and then at the end of each of its responses.
-#[derive(Default)]
-pub(super) struct Group {
-    signed: [u64; 1 + RESPONSES],
-    positive: [u64; 1 + RESPONSES],
-    added_tokens: [u64; 1 + RESPONSES],
-    active_tokens: [u64; 1 + RESPONSES],
+/// Where responses end, among all the batch's tokens. The layout was checked, so no offset is negative.
+#[derive(Clone, Copy)]
+pub(super) enum Ends<'a> {
+    /// They are rows of so many tokens, with no space between them.
+    Rows(usize),
+    Offsets32(&'a [[u8; 4]]),
+    Offsets64(&'a [[u8; 8]]),
 }
 
-impl Group {
-    /// Notes the running totals at the end of the response in `slot`, and scores its group if that is now whole.
-    /// Slots come in order, from 0.
-    #[inline(always)]
-    pub fn end_response<S: Simd>(&mut self, simd: S, slot: usize, totals: Totals, slots: &mut Slots) {
-        self.set(1 + slot % RESPONSES, totals);
-        if slot % RESPONSES == RESPONSES - 1 {
-            self.score(simd, slot + 1 - RESPONSES, slots);
-            self.set(0, self.get(RESPONSES));
+impl<'a> Ends<'a> {
+    /// None unless the batch's responses lie end to end, with offsets of a usual type.
+    pub fn of(batch: &HostBatch<'a>) -> Option<Self> {
+        let columns = batch.student.columns;
+        let rows_adjoin = batch.arrays().all(|view| view.pitch == columns * view.dtype.size());
+        match batch.layout {
+            Layout::Rows | Layout::Lengths(_) if rows_adjoin => Some(Self::Rows(columns)),
+            Layout::Offsets(offsets) if offsets.dtype.size() == 4 => {
+                Some(Self::Offsets32(offsets.memory.as_chunks().0))
+            }
+            Layout::Offsets(offsets) if offsets.dtype.size() == 8 => {
+                Some(Self::Offsets64(offsets.memory.as_chunks().0))
+            }
+            _ => None,
         }
     }
 
-    /// Scores the last responses, which are too few for a group, once all have ended.
-    pub fn score_the_rest(&self, slots: &mut Slots) {
-        let count = slots.status.len() % RESPONSES;
-        let first_slot = slots.status.len() - count;
-        for index in 0..count {
-            slots.set(first_slot + index, self.get(index + 1).minus(self.get(index)).scores());
+    /// The index of a response's first token, which is where the response before it ends.
+    pub fn start_of(self, response: usize) -> usize {
+        let mut start = [0];
+        self.copy_starts(response, &mut start);
+        start[0] as usize
+    }
+
+    /// The same for each response from `first` on, until `starts` is full.
+    #[inline(always)]
+    fn copy_starts(self, first: usize, starts: &mut [u64]) {
+        let count = starts.len();
+        match self {
+            Self::Rows(columns) => {
+                for (start, response) in starts.iter_mut().zip(first..) {
+                    *start = (response * columns) as u64;
+                }
+            }
+            Self::Offsets32(offsets) => {
+                prefetch_elements(offsets, first + AHEAD_RESPONSES, RESPONSES);
+                for (start, offset) in starts.iter_mut().zip(&offsets[first..][..count]) {
+                    *start = u32::from_ne_bytes(*offset).into();
+                }
+            }
+            Self::Offsets64(offsets) => {
+                prefetch_elements(offsets, first + AHEAD_RESPONSES, RESPONSES);
+                bytemuck::cast_slice_mut(starts).copy_from_slice(&offsets[first..][..count]);
+            }
+        }
+    }
+}
+
+/// A job's running totals at the start of a group of its responses, and then at the end of each of them.
+pub(super) struct Group<'a> {
+    /// The index of the token at each of those places. Past the job's last response, it is beyond any token.
+    pub ends: [u64; 1 + RESPONSES],
+    pub signed: [u64; 1 + RESPONSES],
+    pub positive: [u64; 1 + RESPONSES],
+    /// Kept only if there is a mask.
+    pub active_tokens: [u64; 1 + RESPONSES],
+    /// How many entries have their totals.
+    pub filled: usize,
+    batch_ends: Ends<'a>,
+    has_mask: bool,
+    job_responses: Range<usize>,
+    first_slot: usize,
+}
+
+impl<'a> Group<'a> {
+    /// The first group of these responses.
+    pub fn new(batch_ends: Ends<'a>, job_responses: Range<usize>, has_mask: bool) -> Self {
+        let zeros = [0; _];
+        let mut group = Self {
+            ends: zeros,
+            signed: zeros,
+            positive: zeros,
+            active_tokens: zeros,
+            filled: 1,
+            batch_ends,
+            has_mask,
+            job_responses,
+            first_slot: 0,
+        };
+        group.find_ends();
+        group
+    }
+
+    /// How many of the job's responses have ended.
+    pub fn ended(&self) -> usize {
+        self.first_slot + self.filled - 1
+    }
+
+    #[inline(always)]
+    fn find_ends(&mut self) {
+        let first = self.job_responses.start + self.first_slot;
+        let responses = self.job_responses.end - first;
+        if responses >= RESPONSES {
+            self.batch_ends.copy_starts(first, &mut self.ends);
+        } else {
+            self.batch_ends.copy_starts(first, &mut self.ends[..=responses]);
+            self.ends[responses + 1] = u64::MAX;
         }
     }
 
-    /// [`Totals::scores`] for each response of the group.
+    /// Takes [`Totals::scores`] of each response in this group, which is full, and becomes the next group.
     #[inline(always)]
-    fn score<S: Simd>(&self, simd: S, first_slot: usize, slots: &mut Slots) {
-        let disagreement = &mut slots.disagreement[first_slot..][..RESPONSES];
-        let agreement = &mut slots.agreement[first_slot..][..RESPONSES];
-        let tokens = &mut slots.tokens[first_slot..][..RESPONSES];
-        let status = &mut slots.status[first_slot..][..RESPONSES];
-        for line_start in [0, RESPONSES / 2] {
-            prefetch_element(disagreement, AHEAD_RESPONSES + line_start);
-            prefetch_element(agreement, AHEAD_RESPONSES + line_start);
-        }
-        prefetch_element(tokens, AHEAD_RESPONSES);
+    pub fn score<S: Simd>(&mut self, simd: S, has_mask: bool, slots: &mut Slots) {
+        let disagreement = &mut slots.disagreement[self.first_slot..][..RESPONSES];
+        let agreement = &mut slots.agreement[self.first_slot..][..RESPONSES];
+        let tokens = &mut slots.tokens[self.first_slot..][..RESPONSES];
+        let status = &mut slots.status[self.first_slot..][..RESPONSES];
+        prefetch_elements(disagreement, AHEAD_RESPONSES, RESPONSES);
+        prefetch_elements(agreement, AHEAD_RESPONSES, RESPONSES);
+        prefetch_elements(tokens, AHEAD_RESPONSES, RESPONSES);
 
+        let active_tokens = if has_mask { &self.active_tokens } else { &self.ends };
         let lanes = S::u64s::LEN;
         for vector in 0..RESPONSES / lanes {
             let first = vector * lanes;
-            let shifts = differences(simd, &self.added_tokens[first..]) * SHIFT.to_bits();
+            let shifts = differences(simd, &self.ends[first..]) * SHIFT.to_bits();
             let signed = differences(simd, &self.signed[first..]) - shifts;
             let positive = differences(simd, &self.positive[first..]) - shifts;
-            let divisors = differences(simd, &self.active_tokens[first..]).cast_signed().to_float::<S::f64s>() * UNITS;
+            let divisors = in_units::<S>(differences(simd, &active_tokens[first..]));
             means::<S>(signed, divisors).store_slice(&mut disagreement[first..][..lanes]);
             means::<S>(signed - positive - positive, divisors).store_slice(&mut agreement[first..][..lanes]);
         }
-
-        let counts: [u32; RESPONSES] =
-            std::array::from_fn(|index| (self.active_tokens[index + 1] - self.active_tokens[index]) as u32);
-        tokens.copy_from_slice(&counts);
         for index in 0..RESPONSES {
-            status[index] = if counts[index] == 0 { Status::Empty } else { Status::Ok };
+            tokens[index] = (active_tokens[index + 1] - active_tokens[index]) as u32;
         }
+        for (status, &tokens) in status.iter_mut().zip(&*tokens) {
+            *status = if tokens == 0 { Status::Empty } else { Status::Ok };
+        }
+
+        self.signed[0] = self.signed[RESPONSES];
+        self.positive[0] = self.positive[RESPONSES];
+        self.active_tokens[0] = self.active_tokens[RESPONSES];
+        (self.first_slot, self.filled) = (self.first_slot + RESPONSES, 1);
+        self.find_ends();
     }
 
-    #[inline(always)]
-    fn set(&mut self, index: usize, totals: Totals) {
-        self.signed[index] = totals.signed;
-        self.positive[index] = totals.positive;
-        self.added_tokens[index] = totals.added_tokens as u64;
-        self.active_tokens[index] = totals.active_tokens as u64;
-    }
-
-    #[inline(always)]
-    fn get(&self, index: usize) -> Totals {
-        Totals {
-            signed: self.signed[index],
-            positive: self.positive[index],
-            added_tokens: self.added_tokens[index] as usize,
-            active_tokens: self.active_tokens[index] as usize,
+    /// Scores the job's last responses, which are too few for a group, once all have ended.
+    pub fn score_the_rest(&self, slots: &mut Slots) {
+        let active_tokens = if self.has_mask { &self.active_tokens } else { &self.ends };
+        for index in 0..self.filled - 1 {
+            let own = |running: &[u64]| running[index + 1].wrapping_sub(running[index]);
+            let totals = Totals {
+                signed: own(&self.signed),
+                positive: own(&self.positive),
+                added_tokens: own(&self.ends) as usize,
+                active_tokens: own(active_tokens) as usize,
+            };
+            slots.set(self.first_slot + index, totals.scores());
         }
     }
 }
@@ -96,6 +179,13 @@ impl Group {
 #[inline(always)]
 fn differences<S: Simd>(simd: S, running: &[u64]) -> S::u64s {
     S::u64s::from_slice(simd, &running[1..][..S::u64s::LEN]) - S::u64s::from_slice(simd, &running[..S::u64s::LEN])
+}
+
+/// Each count of tokens times [`UNITS`]. AVX2 cannot convert 64-bit integers, so the count is put in the low bits of
+/// an f64 whose last bit is worth [`UNITS`], and that f64 is then taken off.
+#[inline(always)]
+fn in_units<S: Simd>(counts: S::u64s) -> S::f64s {
+    S::f64s::from_bits(counts + (SHIFT * UNITS).to_bits()) - SHIFT * UNITS
 }
 
 /// Each signed sum over its divisor, or NaN for an empty response.

@@ -1,14 +1,15 @@
 //! The vectorised, threaded CPU path.
 //!
 //! The plain algorithm walks each response, checks each active token's two values, and adds their gap.
-//! Here the batch is cut into jobs for the threads. [`read`] turns a job's layout and mask into a list of steps of
-//! 64 tokens, a few at a time, and one of two passes adds those steps with the arithmetic of [`sums`]:
+//! Here the batch is cut into jobs for the threads, and a job into segments of at most 512 tokens. [`read`] finds a
+//! segment's values and makes a bit for each active token. One of two passes then adds it, in steps of 64 tokens, with
+//! the arithmetic of [`sums`]:
 //!
 //! - [`rows`] adds one response after another. It takes any layout, and never fetches long padding.
 //! - [`flat`] takes short responses that lie end to end, where a loop for each would cost more than its tokens do.
 //!   It adds straight across their ends, and takes each response as the difference of two running sums.
 //!
-//! A pass does not look for a bad value: it only notices that some steps hold one. The responses in those steps are
+//! A pass does not look for a bad value: it only notices that a segment holds one. The responses in that segment are
 //! then checked one by one, and the reference scores those at fault.
 //!
 //! Reading, adding and writing gaps are separate small loops, so that each keeps its values in AVX2's 16 registers.
@@ -32,18 +33,16 @@ mod flat;
 mod gaps;
 mod group;
 mod load;
+mod mask;
 mod read;
 mod rows;
 mod sums;
 
 use fearless_simd::Level;
 
-use self::flat::FlatPass;
 use self::gaps::GapWriter;
-use self::read::{Inputs, Reader, Tile};
-use self::rows::RowPass;
+use self::read::Inputs;
 use super::jobs::{self, Job};
-use super::output::Slots;
 use super::reference;
 use crate::{HostBatch, Scores, base::threads};
 
@@ -53,15 +52,6 @@ const TOKENS_PER_THREAD: usize = 1 << 17;
 const JOBS_PER_THREAD: usize = 64;
 const MIN_JOB_TOKENS: usize = 1 << 16;
 const MAX_JOB_RESPONSES: usize = 1 << 16;
-
-/// A way of adding a job's tiles.
-trait Pass {
-    /// Adds `tile` and scores the responses that end in it, as if all its values were good. Returns whether they were.
-    fn add(&mut self, tile: &Tile, next_tile: &Tile, slots: &mut Slots) -> bool;
-
-    /// How many of the job's responses have ended.
-    fn ended(&self) -> usize;
-}
 
 pub(crate) fn score(
     batch: &HostBatch,
@@ -73,7 +63,8 @@ pub(crate) fn score(
 ) {
     let threads = threads::count(threads, tokens / TOKENS_PER_THREAD);
     let job_tokens = (tokens / (threads * JOBS_PER_THREAD)).max(MIN_JOB_TOKENS);
-    let inputs = Inputs::new(batch, level);
+    let mut tails = [[0; _]; _];
+    let inputs = Inputs::new(batch, level, &mut tails);
     threads::share(threads, jobs::split(batch, scores, gaps, job_tokens, MAX_JOB_RESPONSES), |jobs| {
         for job in jobs {
             score_job(&inputs, job);
@@ -84,44 +75,19 @@ pub(crate) fn score(
 fn score_job(inputs: &Inputs, job: Job) {
     let Job { responses, tokens, mut slots, gaps } = job;
     let mut gaps = gaps.map(|gaps| GapWriter::new(inputs, responses.start, gaps));
-    let suspects = match FlatPass::if_suited(inputs, responses.clone(), tokens) {
-        Some((mut pass, reader)) => run(&mut pass, reader, &mut slots, gaps.as_mut()),
-        None => {
-            let (mut pass, reader) = RowPass::new(inputs, responses.clone(), tokens);
-            run(&mut pass, reader, &mut slots, gaps.as_mut())
-        }
+    let suspects = match flat::ends_if_suited(inputs.batch, responses.len(), tokens) {
+        Some(ends) => flat::score(inputs, ends, responses.clone(), &mut slots, gaps.as_mut()),
+        None => rows::score(inputs, responses.clone(), tokens, &mut slots, gaps.as_mut()),
     };
+    if let Some(gaps) = &mut gaps {
+        gaps.zero_the_rest();
+    }
     for slot in suspects {
         let response = responses.start + slot;
         let span = inputs.batch.span(response);
-        // A response that is good alone was scored rightly, whatever lay beside it.
-        let (mut pass, reader) = RowPass::new(inputs, response..response + 1, span.len);
-        if !run(&mut pass, reader, &mut slots.one(slot), None).is_empty() {
+        // A suspect may owe that to its neighbours, or to the floor of a whole job, so it first gets a pass of its own.
+        if !rows::score(inputs, response..response + 1, span.len, &mut slots.one(slot), None).is_empty() {
             slots.set(slot, reference::response(inputs.batch, span, gaps.as_mut().map(|gaps| gaps.of(span))));
         }
     }
-}
-
-/// Takes all of a reader's tiles through a pass. Returns the slots of the responses that may hold a bad value.
-fn run(pass: &mut impl Pass, mut reader: Reader, slots: &mut Slots, mut gaps: Option<&mut GapWriter>) -> Vec<usize> {
-    let mut suspects: Vec<usize> = Vec::new();
-    let (mut tile, mut next_tile) = (&mut Tile::default(), &mut Tile::default());
-    reader.fill(tile);
-    while !tile.steps().is_empty() {
-        reader.fill(next_tile);
-        let first_in_tile = pass.ended();
-        if !pass.add(tile, next_tile, slots) || tile.has_bad_mask {
-            // The tile may also hold the start of the first response that has not ended.
-            let first = suspects.last().map_or(0, |last| last + 1).max(first_in_tile);
-            suspects.extend(first..slots.status.len().min(pass.ended() + 1));
-        }
-        if let Some(gaps) = &mut gaps {
-            gaps.write(tile);
-        }
-        std::mem::swap(&mut tile, &mut next_tile);
-    }
-    if let Some(gaps) = gaps {
-        gaps.zero_the_rest();
-    }
-    suspects
 }

@@ -1,83 +1,74 @@
-//! Reading a batch's layout and mask into steps of 64 adjacent tokens. No log-prob is touched here.
+//! Reading a batch's layout and mask, a segment at a time. No log-prob is touched here.
 
-use std::ops::Range;
+use fearless_simd::Level;
 
-use fearless_simd::{Level, prelude::*};
-
-use super::load::{STEP_TOKENS, WINDOW_BYTES, Window, low_bits, mask_bits};
+use super::load::{SEGMENT_STEPS, SEGMENT_TOKENS, STEP_TOKENS, SegmentValues, SegmentWindow, low_bits};
+use super::mask;
 use crate::base::batch::Span;
-use crate::base::simd::{dispatch, prefetch_to_l1};
 use crate::{DType, HostBatch, HostView};
 
-/// The most steps in a tile.
-pub(super) const MAX_TILE_STEPS: usize = 24;
-/// How far ahead of its reading the mask is prefetched.
-const MASK_AHEAD_BYTES: usize = 4096;
-
-/// [`STEP_TOKENS`] adjacent tokens. A step may run past the end of its response, where no token is active.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Step {
-    /// Byte offsets of the student's values and of the teacher's.
-    offsets: [usize; 2],
-    /// The index of its first token in the batch's shape, counted row after row.
+/// At most [`SEGMENT_TOKENS`] adjacent tokens.
+#[derive(Clone, Copy)]
+pub(super) struct Segment<'a> {
+    /// For each step, a bit for each active token. No token past the segment's end is active.
+    pub active: [u64; SEGMENT_STEPS],
+    /// The student's values and the teacher's.
+    windows: [&'a SegmentWindow; 2],
+    /// The [`Inputs::cell`] of its first token.
     pub cell: usize,
-    /// A bit for each active token.
-    pub active: u64,
-}
-
-/// A few steps, which are read and then added in one go.
-#[derive(Default)]
-pub(super) struct Tile {
-    /// Those from `len` on are left over from an earlier tile.
-    pub room: [Step; MAX_TILE_STEPS],
-    len: usize,
-    /// A bit for each step that is the last of its response.
-    pub last_steps: u32,
+    /// A bit for each step that has some of its tokens. The last of them may run on past its end.
+    pub steps: u8,
+    /// A bit for each step that has an active token.
+    pub active_steps: u8,
     /// Whether a mask value in it is neither 0 nor 1.
     pub has_bad_mask: bool,
 }
 
-impl Tile {
+impl<'a> Segment<'a> {
+    pub const EMPTY: Self =
+        Self { active: [0; _], windows: [&[0; _]; 2], cell: 0, steps: 0, active_steps: 0, has_bad_mask: false };
+
+    /// The batch's `dtypes` are passed so that they can be constants.
     #[inline(always)]
-    pub fn steps(&self) -> &[Step] {
-        &self.room[..self.len]
+    pub fn values(&self, dtypes: [DType; 2]) -> SegmentValues<'a> {
+        SegmentValues { dtypes, windows: self.windows }
     }
 }
 
-/// An array that has a [`Window`] at every element, even the last.
+const WINDOW_BYTES: usize = size_of::<SegmentWindow>();
+
+/// Room for a copy of an array's last window, and for the zeros after it.
+pub(super) type Tail = [u8; 2 * WINDOW_BYTES];
+
+/// An array that has a [`SegmentWindow`] at every element, even the last.
 struct Source<'a> {
     view: HostView<'a>,
-    element_size: usize,
-    /// A copy of the memory from `tail_start` on, and then zeros.
-    tail: [u8; 2 * WINDOW_BYTES],
+    /// A copy of the memory from `tail_start` on.
+    tail: &'a Tail,
     tail_start: usize,
 }
 
 impl<'a> Source<'a> {
-    fn new(view: HostView<'a>) -> Self {
+    fn new(view: HostView<'a>, tail: &'a mut Tail) -> Self {
         let tail_start = view.memory.len().saturating_sub(WINDOW_BYTES);
-        let mut tail = [0; _];
         tail[..view.memory.len() - tail_start].copy_from_slice(&view.memory[tail_start..]);
-        Self { view, element_size: view.dtype.size(), tail, tail_start }
+        Self { view, tail, tail_start }
     }
 
+    /// The window at the first of these `tokens`. `dtype` is the array's own.
     #[inline(always)]
-    fn offset(&self, span: Span) -> usize {
-        span.row * self.view.pitch + span.start * self.element_size
-    }
-
-    #[inline(always)]
-    fn window(&self, offset: usize) -> &Window {
+    fn window(&self, dtype: DType, tokens: Span) -> &'a SegmentWindow {
+        let offset = tokens.row * self.view.pitch + tokens.start * dtype.size();
         if offset < self.tail_start {
             // SAFETY: `tail_start` is above 0, so a whole window lies between it and the end of the memory.
             unsafe { &*self.view.memory.as_ptr().add(offset).cast() }
         } else {
-            self.tail[offset - self.tail_start..].first_chunk().expect("a step starts inside its array")
+            self.tail[offset - self.tail_start..].first_chunk().expect("a segment starts inside its array")
         }
     }
 }
 
-/// A batch, ready to be read in steps.
+/// A batch, ready to be read in segments.
 pub(super) struct Inputs<'a> {
     pub batch: &'a HostBatch<'a>,
     pub level: Level,
@@ -86,136 +77,48 @@ pub(super) struct Inputs<'a> {
     student: Source<'a>,
     teacher: Source<'a>,
     mask: Option<Source<'a>>,
-    /// The mask's [`DType::mask_bits`].
-    one_and_sign: (u64, u64),
 }
 
 impl<'a> Inputs<'a> {
-    pub fn new(batch: &'a HostBatch<'a>, level: Level) -> Self {
+    /// The `tails` are lent, since moving them would cost a small batch a twentieth of its time.
+    pub fn new(batch: &'a HostBatch<'a>, level: Level, tails: &'a mut [Tail; 3]) -> Self {
+        let [student_tail, teacher_tail, mask_tail] = tails;
         Self {
             batch,
             level,
             dtypes: [batch.student.dtype, batch.teacher.dtype],
-            student: Source::new(batch.student),
-            teacher: Source::new(batch.teacher),
-            mask: batch.mask.map(Source::new),
-            one_and_sign: batch.mask.map_or((1, 0), |mask| mask.dtype.mask_bits()),
+            student: Source::new(batch.student, student_tail),
+            teacher: Source::new(batch.teacher, teacher_tail),
+            mask: batch.mask.map(|mask| Source::new(mask, mask_tail)),
         }
     }
 
-    /// The student's values and the teacher's, from a step's first token on.
+    /// The index of the first of these `tokens` in the batch's shape, counted row after row.
     #[inline(always)]
-    pub fn values(&self, step: &Step) -> [&Window; 2] {
-        [self.student.window(step.offsets[0]), self.teacher.window(step.offsets[1])]
+    pub fn cell(&self, tokens: Span) -> usize {
+        tokens.row * self.batch.student.columns + tokens.start
     }
 
-    /// Which of a step's `tokens` the mask leaves active. Those whose mask value is bad are added to `bad_mask`.
+    /// Makes a `segment` of the first of these `tokens`, as many as it has room for.
     #[inline(always)]
-    fn active<S: Simd, Bits: SimdIntElement>(
-        &self,
-        simd: S,
-        mask: Option<&Source>,
-        mask_offset: usize,
-        tokens: u64,
-        bad_mask: &mut u64,
-    ) -> u64 {
-        let Some(mask) = mask else { return tokens };
-        let window = mask.window(mask_offset);
-        prefetch_to_l1(window, MASK_AHEAD_BYTES, STEP_TOKENS * size_of::<Bits>());
-        let (ones, others) = mask_bits::<S, Bits::Native<S>>(simd, window, self.one_and_sign);
-        *bad_mask |= tokens & others;
-        tokens & ones
-    }
-
-    /// Asks for the values that lie `ahead_bytes` after a step's. The `dtypes` are passed so that they can be constants.
-    #[inline(always)]
-    pub fn prefetch(&self, dtypes: [DType; 2], step: &Step, ahead_bytes: usize) {
-        prefetch_to_l1(self.student.view.memory, step.offsets[0] + ahead_bytes, STEP_TOKENS * dtypes[0].size());
-        prefetch_to_l1(self.teacher.view.memory, step.offsets[1] + ahead_bytes, STEP_TOKENS * dtypes[1].size());
-    }
-}
-
-/// Cuts responses into tiles.
-pub(super) struct Reader<'a> {
-    inputs: &'a Inputs<'a>,
-    /// The responses that are not wholly read.
-    responses: Range<usize>,
-    /// What is left to read of the first of them.
-    rest: Span,
-    steps_per_tile: usize,
-    keeps_padding: bool,
-}
-
-impl<'a> Reader<'a> {
-    /// Reads each of these responses from a new step on, and drops the steps that have no active token.
-    pub fn of_responses(inputs: &'a Inputs, responses: Range<usize>) -> Self {
-        let rest = inputs.batch.span(responses.start);
-        Self { inputs, responses, rest, steps_per_tile: MAX_TILE_STEPS, keeps_padding: false }
-    }
-
-    /// Reads these tokens as if they were one response, and keeps every step.
-    pub fn of_tokens(inputs: &'a Inputs, tokens: Span, steps_per_tile: usize) -> Self {
-        Self { inputs, responses: 0..1, rest: tokens, steps_per_tile, keeps_padding: true }
-    }
-
-    /// Reads the next tile, which has no steps once all is read.
-    pub fn fill(&mut self, tile: &mut Tile) {
-        let mask_size = self.inputs.mask.as_ref().map_or(0, |mask| mask.element_size);
-        match mask_size {
-            0 => dispatch!(self.inputs.level, simd => self.fill_with::<_, u8>(simd, None, tile)),
-            1 => dispatch!(self.inputs.level, simd => self.fill_with::<_, u8>(simd, Some(self.mask()), tile)),
-            2 => dispatch!(self.inputs.level, simd => self.fill_with::<_, u16>(simd, Some(self.mask()), tile)),
-            4 => dispatch!(self.inputs.level, simd => self.fill_with::<_, u32>(simd, Some(self.mask()), tile)),
-            _ => dispatch!(self.inputs.level, simd => self.fill_with::<_, u64>(simd, Some(self.mask()), tile)),
+    pub fn read(&self, dtypes: [DType; 2], tokens: Span, segment: &mut Segment<'a>) {
+        let len = tokens.len.min(SEGMENT_TOKENS);
+        segment.windows = [self.student.window(dtypes[0], tokens), self.teacher.window(dtypes[1], tokens)];
+        segment.cell = self.cell(tokens);
+        segment.steps = low_bits(len.div_ceil(STEP_TOKENS)) as u8;
+        segment.active = *FIRST_STEPS[SEGMENT_STEPS - len / STEP_TOKENS..].first_chunk().expect("it is twice as long");
+        if let Some(last_step) = segment.active.get_mut(len / STEP_TOKENS) {
+            *last_step = low_bits(len % STEP_TOKENS);
         }
-    }
-
-    #[inline(always)]
-    fn mask(&self) -> &'a Source<'a> {
-        self.inputs.mask.as_ref().expect("there is a mask")
-    }
-
-    /// `Bits` is as wide as a value of the mask.
-    #[inline(always)]
-    fn fill_with<S: Simd, Bits: SimdIntElement>(&mut self, simd: S, mask: Option<&Source>, tile: &mut Tile) {
-        let Self { inputs, keeps_padding, .. } = *self;
-        let (mut responses, mut rest) = (self.responses.clone(), self.rest);
-        let capacity = self.steps_per_tile.min(MAX_TILE_STEPS);
-        let step_bytes = [STEP_TOKENS * inputs.student.element_size, STEP_TOKENS * inputs.teacher.element_size];
-        let (mut kept, mut last_steps, mut bad_mask) = (0, 0, 0);
-
-        while kept < capacity && !responses.is_empty() {
-            let kept_before = kept;
-            let mut offsets = [inputs.student.offset(rest), inputs.teacher.offset(rest)];
-            let mut mask_offset = mask.map_or(0, |mask| mask.offset(rest));
-            let mut cell = rest.row * inputs.batch.student.columns + rest.start;
-
-            // All the response's steps but its last.
-            while rest.len > STEP_TOKENS && kept < capacity {
-                let active = inputs.active::<S, Bits>(simd, mask, mask_offset, u64::MAX, &mut bad_mask);
-                // A dropped step is written too, and then overwritten: a branch on the mask could not be predicted.
-                tile.room[kept] = Step { offsets, cell, active };
-                kept += usize::from((active != 0) | keeps_padding);
-                offsets = [offsets[0] + step_bytes[0], offsets[1] + step_bytes[1]];
-                mask_offset += STEP_TOKENS * size_of::<Bits>();
-                cell += STEP_TOKENS;
-                rest = Span { start: rest.start + STEP_TOKENS, len: rest.len - STEP_TOKENS, ..rest };
+        (segment.active_steps, segment.has_bad_mask) = match &self.mask {
+            None => (segment.steps, false),
+            Some(mask) => {
+                let dtype = mask.view.dtype;
+                mask::apply(self.level, dtype, mask.window(dtype, tokens), len, &mut segment.active)
             }
-            if kept >= capacity {
-                break;
-            }
-
-            // Even with no active token, the last step is kept if the tile has no other to mark the response's end.
-            let active = inputs.active::<S, Bits>(simd, mask, mask_offset, low_bits(rest.len), &mut bad_mask);
-            tile.room[kept] = Step { offsets, cell, active };
-            kept += usize::from((active != 0) | keeps_padding | (kept == kept_before));
-            last_steps |= 1 << (kept - 1);
-            responses.start += 1;
-            if !responses.is_empty() {
-                rest = inputs.batch.span(responses.start);
-            }
-        }
-        (self.responses, self.rest) = (responses, rest);
-        (tile.len, tile.last_steps, tile.has_bad_mask) = (kept, last_steps, bad_mask != 0);
+        };
     }
 }
+
+/// The 8 entries from `8 - n` on are the bits of a segment of `n` whole steps.
+static FIRST_STEPS: [u64; 2 * SEGMENT_STEPS] = [!0, !0, !0, !0, !0, !0, !0, !0, 0, 0, 0, 0, 0, 0, 0, 0];

@@ -1,79 +1,182 @@
-//! The pass for any layout: one response after another, a step at a time.
+//! The pass for any layout: one response after another, a segment at a time.
 //!
-//! It is the plain algorithm but for its prefetching. Padding should never be fetched, so values cannot be asked for
-//! until their mask is known. The reader therefore stays a tile ahead, and each step prefetches one of that next tile.
+//! It is the plain algorithm but for its prefetching. Long padding should never be fetched, so values cannot be asked
+//! for until their mask is known. Segments therefore wait in a short queue between their reading and their adding, and
+//! while the oldest is added the newest is prefetched.
 
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::Pass;
-use super::load::STEP_TOKENS;
-use super::read::{Inputs, Reader, Tile};
-use super::sums::{Sums, Totals, floor_for};
-use crate::DType;
+use super::gaps::GapWriter;
+use super::load::{SEGMENT_STEPS, SEGMENT_TOKENS, STEP_TOKENS};
+use super::read::{Inputs, Segment};
+use super::sums::{Order, Sums, Totals, floor_for};
+use crate::DType::{self, BF16};
+use crate::base::batch::Span;
+use crate::base::simd::dispatch;
 use crate::ops::score::output::Slots;
 
-pub(super) struct RowPass<'a> {
-    inputs: &'a Inputs<'a>,
-    floor: f32,
-    ended: usize,
-    /// What earlier tiles held of the first response that has not ended.
-    open: Totals,
+/// About how far ahead of their use the values are prefetched.
+const AHEAD_TOKENS: usize = 2048;
+/// Only short responses need this many segments to get that far ahead.
+const QUEUE_SEGMENTS: usize = 16;
+/// A segment with this many active steps is fetched whole: memory is slower to skip a few lines than to read them.
+const DENSE_STEPS: u32 = 3;
+
+/// A segment in the queue.
+#[derive(Clone, Copy)]
+#[repr(align(128))]
+struct Queued<'a> {
+    segment: Segment<'a>,
+    /// A bit for each step that is worth prefetching.
+    wanted_steps: u8,
+    ends_response: bool,
 }
 
-impl<'a> RowPass<'a> {
-    /// The pass over these responses, which span so many `tokens`, and the reader of its tiles.
-    pub fn new(inputs: &'a Inputs, responses: Range<usize>, tokens: usize) -> (Self, Reader<'a>) {
-        let pass = Self { inputs, floor: floor_for(tokens), ended: 0, open: Totals::default() };
-        (pass, Reader::of_responses(inputs, responses))
-    }
+impl Queued<'_> {
+    const EMPTY: Self = Self { segment: Segment::EMPTY, wanted_steps: 0, ends_response: false };
+}
 
-    #[inline(always)]
-    fn add_as<S: Simd>(
-        &mut self,
-        simd: S,
-        dtypes: [DType; 2],
-        tile: &Tile,
-        next_tile: &Tile,
-        slots: &mut Slots,
-    ) -> bool {
-        let inputs = self.inputs;
-        let (mut slots, mut ended, mut open) = (slots.reborrow(), self.ended, self.open);
-        let mut sums = Sums::new(simd, self.floor);
-        for (index, (step, later)) in tile.steps().iter().zip(&next_tile.room).enumerate() {
-            inputs.prefetch(dtypes, later, 0);
-            let values = inputs.values(step);
-            // A whole step needs no mask, and the end of a response may need only half a step.
-            if step.active == u64::MAX {
-                sums.add(dtypes, values, STEP_TOKENS, None);
-                open.count(STEP_TOKENS, step.active);
-            } else if step.active >> (STEP_TOKENS / 2) == 0 {
-                sums.add(dtypes, values, STEP_TOKENS / 2, Some(step.active));
-                open.count(STEP_TOKENS / 2, step.active);
-            } else {
-                sums.add(dtypes, values, STEP_TOKENS, Some(step.active));
-                open.count(STEP_TOKENS, step.active);
+/// Scores these responses, which span so many `tokens`. Returns the slots of those that may hold a bad value.
+pub(super) fn score(
+    inputs: &Inputs,
+    responses: Range<usize>,
+    tokens: usize,
+    slots: &mut Slots,
+    gaps: Option<&mut GapWriter>,
+) -> Vec<usize> {
+    dispatch_dtypes!(inputs.level, inputs.dtypes, (simd, dtypes) => {
+        score_as(simd, dtypes, inputs, responses, tokens, slots.reborrow(), gaps)
+    })
+}
+
+#[inline(always)]
+fn score_as<S: Simd>(
+    simd: S,
+    dtypes: [DType; 2],
+    inputs: &Inputs,
+    responses: Range<usize>,
+    tokens: usize,
+    mut slots: Slots,
+    mut gaps: Option<&mut GapWriter>,
+) -> Vec<usize> {
+    let floor = floor_for(tokens);
+    let segment_tokens = (tokens / responses.len()).clamp(1, SEGMENT_TOKENS);
+    let lead = (AHEAD_TOKENS / segment_tokens).min(QUEUE_SEGMENTS - 1);
+    let mut reader = Reader { rest: inputs.batch.span(responses.start), responses };
+    let mut queue = [Queued::EMPTY; QUEUE_SEGMENTS];
+    let mut suspects = Vec::new();
+    // The response that is being added: its slot, its totals so far, and whether its values have all been good.
+    let (mut slot, mut totals, mut is_good) = (0, Totals::default(), true);
+    let mut has_positive_bf16 = false;
+
+    for turn in 0.. {
+        let (oldest, newest) = (turn % QUEUE_SEGMENTS, (turn + lead) % QUEUE_SEGMENTS);
+        reader.read(dtypes, inputs, &mut queue[newest]);
+        let (Queued { segment, ends_response, .. }, later) = (&queue[oldest], &queue[newest]);
+
+        let mut added = None;
+        if !has_positive_bf16 {
+            added = add(simd, dtypes, Order::Any, floor, segment, later);
+        }
+        if added.is_none() && dtypes == [BF16; 2] {
+            added = add_any_bf16(inputs, floor, segment, later);
+            has_positive_bf16 |= added.is_some();
+        }
+        totals = totals.plus(added.unwrap_or_default());
+        is_good &= added.is_some() & !segment.has_bad_mask;
+        if let Some(gaps) = &mut gaps {
+            gaps.write(segment);
+        }
+
+        if *ends_response {
+            slots.set(slot, totals.scores());
+            if !is_good {
+                suspects.push(slot);
             }
-            if tile.last_steps >> index & 1 == 1 {
-                sums.move_to(&mut open);
-                slots.set(ended, open.scores());
-                (ended, open) = (ended + 1, Totals::default());
+            (slot, totals, is_good) = (slot + 1, Totals::default(), true);
+            if slot == slots.status.len() {
+                break;
             }
         }
-        sums.move_to(&mut open);
-        (self.ended, self.open) = (ended, open);
-        sums.within_bounds()
     }
+    suspects
 }
 
-impl Pass for RowPass<'_> {
-    fn add(&mut self, tile: &Tile, next_tile: &Tile, slots: &mut Slots) -> bool {
-        let Inputs { level, dtypes, .. } = *self.inputs;
-        dispatch_dtypes!(level, dtypes, (simd, dtypes) => self.add_as(simd, dtypes, tile, next_tile, slots))
+/// A segment's totals, or None if a value is out of bounds. Meanwhile a `later` segment is prefetched.
+#[inline(always)]
+fn add<S: Simd>(
+    simd: S,
+    dtypes: [DType; 2],
+    order: Order,
+    floor: f32,
+    segment: &Segment,
+    later: &Queued,
+) -> Option<Totals> {
+    let (values, later_values) = (segment.values(dtypes), later.segment.values(dtypes));
+    let (mut sums, mut totals) = (Sums::new(simd, floor), Totals::default());
+    let steps = SEGMENT_STEPS - (segment.active_steps | later.wanted_steps).leading_zeros() as usize;
+    for step in 0..steps {
+        if later.wanted_steps >> step & 1 == 1 {
+            later_values.prefetch(step);
+        }
+        // A whole step needs no mask, and the end of a response may need only half a step.
+        let (values, active) = (values.step(step), segment.active[step]);
+        if active == u64::MAX {
+            sums.add(order, values, STEP_TOKENS, None);
+            totals.count(STEP_TOKENS, active);
+        } else if active >> (STEP_TOKENS / 2) != 0 {
+            sums.add(order, values, STEP_TOKENS, Some(active));
+            totals.count(STEP_TOKENS, active);
+        } else if active != 0 {
+            sums.add(order, values, STEP_TOKENS / 2, Some(active));
+            totals.count(STEP_TOKENS / 2, active);
+        }
     }
+    (totals.signed, totals.positive) = (sums.signed.reduce_sum(), sums.positive.reduce_sum());
+    sums.within_bounds().then_some(totals)
+}
 
-    fn ended(&self) -> usize {
-        self.ended
+/// The same for bf16 values that may be a little above 0, which [`Order::Any`] does not take.
+#[inline(never)]
+fn add_any_bf16(inputs: &Inputs, floor: f32, segment: &Segment, later: &Queued) -> Option<Totals> {
+    dispatch!(inputs.level, simd => add(simd, [BF16; 2], Order::Tokens, floor, segment, later))
+}
+
+/// Cuts responses into segments.
+struct Reader {
+    /// The responses that are not wholly read.
+    responses: Range<usize>,
+    /// What is left to read of the first of them.
+    rest: Span,
+}
+
+impl Reader {
+    /// Reads the next segment that is more than padding, or that ends a response. Once all is read, it has no steps.
+    #[inline(always)]
+    fn read<'a>(&mut self, dtypes: [DType; 2], inputs: &'a Inputs, next: &mut Queued<'a>) {
+        if self.responses.is_empty() {
+            *next = Queued::EMPTY;
+            return;
+        }
+        loop {
+            inputs.read(dtypes, self.rest, &mut next.segment);
+            let Segment { steps, active_steps, .. } = next.segment;
+            next.wanted_steps = if active_steps.count_ones() >= DENSE_STEPS { steps } else { active_steps };
+            next.ends_response = self.rest.len <= SEGMENT_TOKENS;
+            if next.ends_response {
+                self.responses.start += 1;
+                if !self.responses.is_empty() {
+                    self.rest = inputs.batch.span(self.responses.start);
+                }
+                return;
+            }
+            self.rest.start += SEGMENT_TOKENS;
+            self.rest.len -= SEGMENT_TOKENS;
+            if active_steps != 0 || next.segment.has_bad_mask {
+                return;
+            }
+        }
     }
 }

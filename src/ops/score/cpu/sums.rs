@@ -9,15 +9,15 @@
 
 use fearless_simd::prelude::*;
 
-use super::load::{LOAD_TOKENS, Window, doubles, floats, has_f64};
-use crate::DType::{self, BF16};
+use super::load::{LOAD_TOKENS, StepValues};
+use crate::DType::BF16;
 use crate::base::simd::{load_native, native_part};
 use crate::{MAX_TOKENS, Status};
 
 /// Gaps are summed as whole numbers of units. There are this many in a nat.
 pub(super) const UNITS: f64 = (1u64 << 32) as f64;
-/// [`UNITS`] for the values that [`spread`] gives, which are 2^896 times too small.
-const SPREAD_UNITS: f64 = f64::from_bits(UNITS.to_bits() + (896 << 52));
+/// [`UNITS`] for the values that [`spread`] gives, which are 2^896 times too large.
+const SPREAD_UNITS: f64 = f64::from_bits(UNITS.to_bits() - (896 << 52));
 /// From 2^52 to 2^53 the f64 values are the integers. This lies halfway, so that a gap of either sign stays among them.
 pub(super) const SHIFT: f64 = 1.5 * (1u64 << 52) as f64;
 /// The highest valid log-prob.
@@ -34,6 +34,15 @@ pub(super) fn floor_for(tokens: usize) -> f32 {
     STAND_IN.max(-(largest_safe_value as f32))
 }
 
+/// Which lane of the sums a token goes to.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Order {
+    /// Token `t` goes to lane `t % lanes`.
+    Tokens,
+    /// Whichever is cheapest. With bf16 on both sides, a value above 0 then counts as out of bounds.
+    Any,
+}
+
 /// The sums of some tokens' shifted gaps, spread over lanes, and the extremes of their values.
 pub(super) struct Sums<S: Simd> {
     simd: S,
@@ -42,6 +51,7 @@ pub(super) struct Sums<S: Simd> {
     /// Every value must be above this.
     floor: f32,
     /// Read as signed integers, floats' bits order the positive values, with NaN above them all.
+    /// Each extreme starts at the last value that is in bounds, so only a bad value moves it.
     highest: S::i32s,
     /// Read as unsigned integers, they order the negative values in the same way.
     lowest: S::u32s,
@@ -54,26 +64,28 @@ impl<S: Simd> Sums<S> {
     /// Empty sums. `floor` comes from [`floor_for`].
     #[inline(always)]
     pub fn new(simd: S, floor: f32) -> Self {
+        let lowest = floor.to_bits() - 1;
         Self {
             simd,
             signed: S::u64s::splat(simd, 0),
             positive: S::u64s::splat(simd, 0),
             floor,
-            highest: S::i32s::splat(simd, 0),
-            lowest: S::u32s::splat(simd, 0),
+            highest: S::i32s::splat(simd, HIGHEST.to_bits() as i32),
+            lowest: S::u32s::splat(simd, lowest),
             highest_bf16: S::i16s::splat(simd, 0),
-            lowest_bf16: S::u16s::splat(simd, 0),
+            // The floor is a power of two, so the upper 16 bits are the bf16 just above it.
+            lowest_bf16: S::u16s::splat(simd, (lowest >> 16) as u16),
             doubles_in_bounds: true,
         }
     }
 
     /// Adds the first `width` tokens of a step, 32 or 64. Given `active`, the other tokens add a gap of 0.
     #[inline(always)]
-    pub fn add(&mut self, dtypes: [DType; 2], values: [&Window; 2], width: usize, active: Option<u64>) {
-        if dtypes[0] == BF16 && dtypes[1] == BF16 {
+    pub fn add(&mut self, order: Order, values: StepValues, width: usize, active: Option<u64>) {
+        if order == Order::Any && values.dtypes[0] == BF16 && values.dtypes[1] == BF16 {
             self.add_bf16(values, width, active);
         } else {
-            self.add_in_order(dtypes, values, width, active, |_, _| {});
+            self.add_in_order(values, width, active, |_, _| {});
         }
     }
 
@@ -81,8 +93,7 @@ impl<S: Simd> Sums<S> {
     #[inline(always)]
     pub fn add_in_order(
         &mut self,
-        dtypes: [DType; 2],
-        values: [&Window; 2],
+        values: StepValues,
         width: usize,
         active: Option<u64>,
         mut visit: impl FnMut(usize, &Self),
@@ -90,9 +101,9 @@ impl<S: Simd> Sums<S> {
         let (simd, lanes) = (self.simd, S::f64s::LEN);
         for load in 0..width / LOAD_TOKENS {
             let token = load * LOAD_TOKENS;
-            if has_f64(dtypes) {
-                let student = doubles(simd, dtypes[0], values[0], token, active);
-                let teacher = doubles(simd, dtypes[1], values[1], token, active);
+            if values.has_f64() {
+                let student = values.doubles(simd, 0, token, active);
+                let teacher = values.doubles(simd, 1, token, active);
                 for first in (0..LOAD_TOKENS).step_by(lanes) {
                     let student: S::f64s = native_part(student[first / 8], first % 8);
                     let teacher: S::f64s = native_part(teacher[first / 8], first % 8);
@@ -101,8 +112,8 @@ impl<S: Simd> Sums<S> {
                     visit(token + first + lanes, self);
                 }
             } else {
-                let student = floats(simd, dtypes[0], values[0], token, active);
-                let teacher = floats(simd, dtypes[1], values[1], token, active);
+                let student = values.floats(simd, 0, token, active);
+                let teacher = values.floats(simd, 1, token, active);
                 for part in 0..LOAD_TOKENS / S::f32s::LEN {
                     let first = part * S::f32s::LEN;
                     let student: S::f32s = native_part(student, first);
@@ -121,11 +132,11 @@ impl<S: Simd> Sums<S> {
 
     /// With bf16 on both sides, the values are masked and checked as they lie, twice as many to a vector.
     #[inline(always)]
-    fn add_bf16(&mut self, values: [&Window; 2], width: usize, active: Option<u64>) {
+    fn add_bf16(&mut self, values: StepValues, width: usize, active: Option<u64>) {
         for load in 0..width / S::i16s::LEN {
             let token = load * S::i16s::LEN;
-            let mut student: S::i16s = load_native(self.simd, &values[0][2 * token..]);
-            let mut teacher: S::i16s = load_native(self.simd, &values[1][2 * token..]);
+            let mut student: S::i16s = load_native(self.simd, &values.windows[0][2 * token..]);
+            let mut teacher: S::i16s = load_native(self.simd, &values.windows[1][2 * token..]);
             if let Some(active) = active {
                 let kept = S::mask16s::from_bitmask(self.simd, active >> token).to_vector();
                 (student, teacher) = (student & kept, teacher & kept);
@@ -152,28 +163,17 @@ impl<S: Simd> Sums<S> {
         values.simd_le(f64::from(HIGHEST)) & values.simd_gt(f64::from(self.floor))
     }
 
-    /// Adds both sums to `totals`, and starts them again from 0. The extremes are kept.
-    #[inline(always)]
-    pub fn move_to(&mut self, totals: &mut Totals) {
-        totals.signed = totals.signed.wrapping_add(self.signed.reduce_sum());
-        totals.positive = totals.positive.wrapping_add(self.positive.reduce_sum());
-        self.signed = S::u64s::splat(self.simd, 0);
-        self.positive = S::u64s::splat(self.simd, 0);
-    }
-
     /// Whether every value so far can be a log-prob, and is too small to have made a response's sums overflow.
     #[inline(always)]
     pub fn within_bounds(&self) -> bool {
-        // Both bounds are powers of two, so their upper 16 bits are the same numbers in bf16.
-        let (highest, floor) = (HIGHEST.to_bits(), self.floor.to_bits());
-        let bad_f32 = self.highest.simd_gt(highest as i32) | self.lowest.simd_ge(floor);
-        let bad_bf16 =
-            self.highest_bf16.simd_gt((highest >> 16) as i16) | self.lowest_bf16.simd_ge((floor >> 16) as u16);
-        self.doubles_in_bounds && !bad_f32.any_true() && !bad_bf16.any_true()
+        let start = Self::new(self.simd, self.floor);
+        let floats = self.highest.simd_eq(start.highest) & self.lowest.simd_eq(start.lowest);
+        let bf16 = self.highest_bf16.simd_eq(start.highest_bf16) & self.lowest_bf16.simd_eq(start.lowest_bf16);
+        self.doubles_in_bounds & floats.all_true() & bf16.all_true()
     }
 }
 
-/// The sums of some tokens' shifted gaps, and their counts. All four wrap.
+/// The sums of some tokens' shifted gaps, and their counts. The sums wrap.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Totals {
     pub signed: u64,
@@ -192,12 +192,12 @@ impl Totals {
     }
 
     #[inline(always)]
-    pub fn minus(self, earlier: Self) -> Self {
+    pub fn plus(self, other: Self) -> Self {
         Self {
-            signed: self.signed.wrapping_sub(earlier.signed),
-            positive: self.positive.wrapping_sub(earlier.positive),
-            added_tokens: self.added_tokens.wrapping_sub(earlier.added_tokens),
-            active_tokens: self.active_tokens.wrapping_sub(earlier.active_tokens),
+            signed: self.signed.wrapping_add(other.signed),
+            positive: self.positive.wrapping_add(other.positive),
+            added_tokens: self.added_tokens + other.added_tokens,
+            active_tokens: self.active_tokens + other.active_tokens,
         }
     }
 
@@ -217,18 +217,21 @@ impl Totals {
     }
 }
 
-/// bf16 values as f64 values 2^896 times smaller, in no particular order. An f64's exponent is 3 bits wider, so a value
-/// moves 3 bits down from the top of its lane and keeps its own bias. That costs less than a conversion.
+/// bf16 values that are not above 0, as f64 values 2^896 times larger, in no particular order.
+///
+/// An f64's exponent is 3 bits wider than a bf16's. So a value belongs 3 bits down from the top of its lane, which is
+/// where multiplying its bits by 2^13 puts it. The product's sign fills those 3 bits, and that adds 896 to the power.
+/// -0 and the subnormal values come out as if they were near -2^-127, which is too small to change a rounded gap.
 #[inline(always)]
 fn spread<S: Simd>(values: S::i16s) -> [S::f64s; 4] {
-    const SIGN_AND_VALUE: u64 = 1 << 63 | 0x7fff << 45;
-    let pairs = values.bitcast::<S::i32s>();
-    let odd = (pairs >> 3).bitcast::<S::u64s>();
-    let even = ((pairs << 16) >> 3).bitcast::<S::u64s>();
+    // Of the four values in a lane, these weights keep the third or the fourth.
+    let third: S::i16s = S::u64s::splat(values.token(), 1 << (32 + 13)).bitcast();
+    let fourth: S::i16s = S::u64s::splat(values.token(), 1 << (48 + 13)).bitcast();
+    let moved_up: S::i16s = (values.bitcast::<S::u64s>() << 32).bitcast();
     [
-        (odd & SIGN_AND_VALUE).bitcast(),
-        ((odd << 32) & SIGN_AND_VALUE).bitcast(),
-        (even & SIGN_AND_VALUE).bitcast(),
-        ((even << 32) & SIGN_AND_VALUE).bitcast(),
+        values.pairwise_dot_product(third).bitcast(),
+        values.pairwise_dot_product(fourth).bitcast(),
+        moved_up.pairwise_dot_product(third).bitcast(),
+        moved_up.pairwise_dot_product(fourth).bitcast(),
     ]
 }

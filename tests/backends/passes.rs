@@ -1,5 +1,5 @@
-//! Edges of the CPU path. Short responses that lie end to end go through its flat pass, in tiles of 512 tokens.
-//! All others go through its pass over rows, in tiles of 24 steps of 64 tokens.
+//! Edges of the CPU path, which reads in segments of 512 tokens. Short responses that lie end to end go through its
+//! flat pass, which scores them in groups of 64. All others go through its pass over rows.
 
 use bytemuck::cast_slice;
 use fastrand::Rng;
@@ -30,7 +30,7 @@ fn check(responses: &[Response], mask: Option<DType>) {
 }
 
 #[test]
-fn responses_end_on_and_beside_the_edges_of_tiles() {
+fn responses_end_on_and_beside_the_edges_of_segments() {
     let mut rng = Rng::with_seed(1);
     let lengths = [1536, 0, 0, 1535, 1, 1537, 63, 64, 896, 2048, 512, 511, 513, 1536, 0, 33, 2, 0];
     // Many empty responses bring the mean length down to that of the flat pass.
@@ -42,13 +42,26 @@ fn responses_end_on_and_beside_the_edges_of_tiles() {
 }
 
 #[test]
-fn hundreds_of_responses_end_in_one_tile() {
+fn hundreds_of_responses_end_in_one_segment() {
     let mut rng = Rng::with_seed(2);
     let lengths = [vec![0; 600], vec![1; 513], vec![40], vec![0; 256], (0..700).map(|_| rng.usize(..4)).collect()];
     let responses = full(&mut rng, lengths.concat());
     check(&responses, None);
     check(&responses, Some(I64));
     check(&responses[..600], None);
+}
+
+#[test]
+fn a_job_ends_on_and_beside_the_edge_of_a_group() {
+    let mut rng = Rng::with_seed(7);
+    for count in [1, 63, 64, 65, 127, 128, 129] {
+        // With 8 tokens each, a group ends just where a segment does.
+        for len in [0, 1, 8, 9] {
+            let responses = full(&mut rng, vec![len; count]);
+            check(&responses, None);
+            check(&responses, Some(Bool));
+        }
+    }
 }
 
 #[test]
@@ -72,7 +85,7 @@ fn a_bad_value_spoils_only_its_own_response() {
     let mut rng = Rng::with_seed(4);
     let lengths = (0..150).map(|n| if n % 50 == 7 { 2500 } else { n % 20 });
     let mut responses = full(&mut rng, lengths);
-    // In the first, a middle and the last tile of a long response, and at both ends of short ones.
+    // In the first, a middle and the last segment of a long response, and at both ends of short ones.
     (responses[7][0][0], responses[57][1300][1], responses[107][2499][0]) = (f64::NAN, 3.0, -9999.0);
     (responses[9][0][1], responses[10][9][0], responses[149][8][1]) = (f64::INFINITY, 1e30, f64::NAN);
     check(&responses, None);
@@ -84,7 +97,7 @@ fn rows_of_every_small_width() {
     let mut rng = Rng::with_seed(5);
     let values: Vec<f32> = (0..2 * 3000).map(|_| -5.0 * rng.f32()).collect();
     let mask: Vec<bool> = (0..3000).map(|_| rng.u8(..3) == 0).collect();
-    for columns in [1, 2, 3, 7, 16, 31, 32, 33, 63, 64, 65, 100, 192] {
+    for columns in [1, 2, 3, 7, 16, 31, 32, 33, 63, 64, 65, 100, 127, 128, 192, 511, 512, 513] {
         let (rows, len) = (3000 / columns, 3000 / columns * columns);
         let [student, teacher] = [0, 3000].map(|at| View::matrix(&values[at..at + len], rows, columns).unwrap());
         let batch = Batch::padded(student, teacher).unwrap();
@@ -124,15 +137,21 @@ fn what_lies_past_a_response_is_not_its_fault() {
     }
 }
 
-/// The pass over rows has arithmetic of its own for bf16, and takes these rows because they have lengths.
+/// The pass over rows has arithmetic of its own for bf16, and takes these rows because their width is over 64.
 #[test]
 fn every_bf16_value_in_the_pass_over_rows() {
-    let (all, zeros): (Vec<u16>, _) = ((0..=u16::MAX).collect(), vec![0u16; 1 << 16]);
-    let view = |bits| View::strided(cast_slice::<u16, u8>(bits), BF16, 1 << 13, 8, 8).unwrap();
-    let lengths = vec![8u8; 1 << 13];
-    for (student, teacher) in [(&all, &zeros), (&zeros, &all)] {
-        let batch = Batch::padded(view(student), view(teacher)).unwrap().with_lengths(View::vector(&lengths)).unwrap();
-        assert_parity(&Backend::cpus(), &batch, false, "bf16");
+    const COLUMNS: usize = 72;
+    // That arithmetic is given up at the first valid value above 0, so the negative values come first.
+    let values: Vec<u16> = (0..=u16::MAX).rev().collect();
+    let rows = values.chunks(8).flat_map(|row| [row, &[0; COLUMNS - 8]].concat());
+    let (all, zeros): (Vec<u16>, _) = (rows.collect(), vec![0u16; COLUMNS << 13]);
+    let view = |bits| View::strided(cast_slice::<u16, u8>(bits), BF16, 1 << 13, COLUMNS, COLUMNS).unwrap();
+    // The values are added in half a step, and in a whole one.
+    for lengths in [vec![8u8; 1 << 13], vec![64; 1 << 13]] {
+        for (student, teacher) in [(&all, &zeros), (&zeros, &all)] {
+            let batch = Batch::padded(view(student), view(teacher)).unwrap();
+            assert_parity(&Backend::cpus(), &batch.with_lengths(View::vector(&lengths)).unwrap(), false, lengths[0]);
+        }
     }
 }
 
