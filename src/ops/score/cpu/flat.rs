@@ -18,8 +18,6 @@ use crate::base::simd::dispatch;
 use crate::ops::score::output::Slots;
 use crate::{DType, HostBatch};
 
-/// How far ahead of their use the values are prefetched.
-const AHEAD_STEPS: usize = 20;
 /// The most lanes that a vector of sums has.
 const MAX_LANES: usize = 8;
 
@@ -133,7 +131,6 @@ impl Running {
 
         let values = segment.values(dtypes);
         for step in 0..segment.steps.count_ones() as usize {
-            values.prefetch(step + AHEAD_STEPS);
             let active = segment.active[step];
             if active == u64::MAX {
                 self.add_step(&mut sums, values, step, None);
@@ -149,12 +146,15 @@ impl Running {
     /// Adds a `step` of the segment's `values` to `sums`, and stores them after each vector.
     #[inline(always)]
     fn add_step<S: Simd>(&mut self, sums: &mut Sums<S>, values: SegmentValues, step: usize, active: Option<u64>) {
+        let values = values.step(step);
         sums.add_in_order(
-            values.step(step),
+            values,
             STEP_TOKENS,
             active,
             #[inline(always)]
             |added_in_step, sums| {
+                // Asking for a whole step's lines at once measures 5% slower.
+                values.prefetch_ahead::<S>(added_in_step);
                 let entry = step * STEP_TOKENS + added_in_step;
                 sums.signed.store_slice(&mut self.signed[entry..][..S::u64s::LEN]);
                 sums.positive.store_slice(&mut self.positive[entry..][..S::u64s::LEN]);

@@ -3,7 +3,7 @@
 use fearless_simd::{f32x16, f64x8, i32x16, mask32x16, mask64x8, prelude::*, u8x64};
 
 use crate::DType;
-use crate::base::simd::{load_floats, prefetch_to_l1};
+use crate::base::simd::{LINE, load_floats, prefetch_to_l1};
 
 /// Tokens in a step: one bit each of a `u64`.
 pub(super) const STEP_TOKENS: usize = 64;
@@ -24,6 +24,14 @@ pub(super) fn low_bits(count: usize) -> u64 {
     (1 << count) - 1
 }
 
+/// How many tokens ahead of their use the values are prefetched.
+///
+/// A Zen 3, which has only AVX2, loses 5% if that is four times as far. A Zen 5, which has AVX-512, gains by it.
+#[inline(always)]
+pub(super) fn ahead_tokens<S: Simd>() -> usize {
+    if S::u8s::LEN == 64 { 4 * SEGMENT_TOKENS } else { SEGMENT_TOKENS }
+}
+
 /// The student's values and the teacher's, from a segment's first token on.
 #[derive(Clone, Copy)]
 pub(super) struct SegmentValues<'a> {
@@ -41,7 +49,7 @@ impl<'a> SegmentValues<'a> {
         StepValues { dtypes, windows: [student, teacher] }
     }
 
-    /// Asks for the values of a step, which may lie past the segment's end.
+    /// Asks for the values of a step.
     #[inline(always)]
     pub fn prefetch(self, step: usize) {
         for side in 0..2 {
@@ -59,6 +67,17 @@ pub(super) struct StepValues<'a> {
 }
 
 impl StepValues<'_> {
+    /// Asks for values that lie [`ahead_tokens`] past `token`. Called for every vector, it asks for each line once.
+    #[inline(always)]
+    pub fn prefetch_ahead<S: Simd>(self, token: usize) {
+        for side in 0..2 {
+            let size = self.dtypes[side].size();
+            if (token * size).is_multiple_of(LINE) {
+                prefetch_to_l1(self.windows[side], (token + ahead_tokens::<S>()) * size, LINE);
+            }
+        }
+    }
+
     /// Whether either side is f64. Both are then loaded with [`doubles`](Self::doubles).
     #[inline(always)]
     pub fn has_f64(self) -> bool {

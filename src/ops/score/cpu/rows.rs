@@ -9,7 +9,7 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 
 use super::gaps::GapWriter;
-use super::load::{SEGMENT_STEPS, SEGMENT_TOKENS, STEP_TOKENS};
+use super::load::{SEGMENT_STEPS, SEGMENT_TOKENS, STEP_TOKENS, ahead_tokens};
 use super::read::{Inputs, Segment};
 use super::sums::{Order, Sums, Totals, floor_for};
 use crate::DType::{self, BF16};
@@ -17,25 +17,19 @@ use crate::base::batch::Span;
 use crate::base::simd::dispatch;
 use crate::ops::score::output::Slots;
 
-/// About how far ahead of their use the values are prefetched.
-const AHEAD_TOKENS: usize = 2048;
-/// Only short responses need this many segments to get that far ahead.
+/// Only short responses need this many segments to get [`ahead_tokens`] ahead.
 const QUEUE_SEGMENTS: usize = 16;
-/// A segment with this many active steps is fetched whole: memory is slower to skip a few lines than to read them.
-const DENSE_STEPS: u32 = 3;
 
 /// A segment in the queue.
 #[derive(Clone, Copy)]
 #[repr(align(128))]
 struct Queued<'a> {
     segment: Segment<'a>,
-    /// A bit for each step that is worth prefetching.
-    wanted_steps: u8,
     ends_response: bool,
 }
 
 impl Queued<'_> {
-    const EMPTY: Self = Self { segment: Segment::EMPTY, wanted_steps: 0, ends_response: false };
+    const EMPTY: Self = Self { segment: Segment::EMPTY, ends_response: false };
 }
 
 /// Scores these responses, which span so many `tokens`. Returns the slots of those that may hold a bad value.
@@ -63,7 +57,7 @@ fn score_as<S: Simd>(
 ) -> Vec<usize> {
     let floor = floor_for(tokens);
     let segment_tokens = (tokens / responses.len()).clamp(1, SEGMENT_TOKENS);
-    let lead = (AHEAD_TOKENS / segment_tokens).min(QUEUE_SEGMENTS - 1);
+    let lead = (ahead_tokens::<S>() / segment_tokens).min(QUEUE_SEGMENTS - 1);
     let mut reader = Reader { rest: inputs.batch.span(responses.start), responses };
     let mut queue = [Queued::EMPTY; QUEUE_SEGMENTS];
     let mut suspects = Vec::new();
@@ -74,7 +68,7 @@ fn score_as<S: Simd>(
     for turn in 0.. {
         let (oldest, newest) = (turn % QUEUE_SEGMENTS, (turn + lead) % QUEUE_SEGMENTS);
         reader.read(dtypes, inputs, &mut queue[newest]);
-        let (Queued { segment, ends_response, .. }, later) = (&queue[oldest], &queue[newest]);
+        let (Queued { segment, ends_response }, later) = (&queue[oldest], &queue[newest].segment);
 
         let mut added = None;
         if !has_positive_bf16 {
@@ -112,13 +106,15 @@ fn add<S: Simd>(
     order: Order,
     floor: f32,
     segment: &Segment,
-    later: &Queued,
+    later: &Segment,
 ) -> Option<Totals> {
-    let (values, later_values) = (segment.values(dtypes), later.segment.values(dtypes));
+    let (values, later_values) = (segment.values(dtypes), later.values(dtypes));
     let (mut sums, mut totals) = (Sums::new(simd, floor), Totals::default());
-    let steps = SEGMENT_STEPS - (segment.active_steps | later.wanted_steps).leading_zeros() as usize;
+    // All of a segment is fetched, or none: memory is slower to skip a few lines than to read them.
+    let wanted_steps = if later.active_steps == 0 { 0 } else { later.steps };
+    let steps = SEGMENT_STEPS - (segment.active_steps | wanted_steps).leading_zeros() as usize;
     for step in 0..steps {
-        if later.wanted_steps >> step & 1 == 1 {
+        if wanted_steps >> step & 1 == 1 {
             later_values.prefetch(step);
         }
         // A whole step needs no mask, and the end of a response may need only half a step.
@@ -140,7 +136,7 @@ fn add<S: Simd>(
 
 /// The same for bf16 values that may be a little above 0, which [`Order::Any`] does not take.
 #[inline(never)]
-fn add_any_bf16(inputs: &Inputs, floor: f32, segment: &Segment, later: &Queued) -> Option<Totals> {
+fn add_any_bf16(inputs: &Inputs, floor: f32, segment: &Segment, later: &Segment) -> Option<Totals> {
     dispatch!(inputs.level, simd => add(simd, [BF16; 2], Order::Tokens, floor, segment, later))
 }
 
@@ -162,8 +158,6 @@ impl Reader {
         }
         loop {
             inputs.read(dtypes, self.rest, &mut next.segment);
-            let Segment { steps, active_steps, .. } = next.segment;
-            next.wanted_steps = if active_steps.count_ones() >= DENSE_STEPS { steps } else { active_steps };
             next.ends_response = self.rest.len <= SEGMENT_TOKENS;
             if next.ends_response {
                 self.responses.start += 1;
@@ -174,7 +168,7 @@ impl Reader {
             }
             self.rest.start += SEGMENT_TOKENS;
             self.rest.len -= SEGMENT_TOKENS;
-            if active_steps != 0 || next.segment.has_bad_mask {
+            if next.segment.active_steps != 0 || next.segment.has_bad_mask {
                 return;
             }
         }
