@@ -14,7 +14,6 @@ use super::load::{SEGMENT_STEPS, SEGMENT_TOKENS, STEP_TOKENS, SegmentValues, low
 use super::read::{Inputs, Segment};
 use super::sums::{Sums, floor_for};
 use crate::base::batch::{Layout, Span};
-use crate::base::simd::dispatch;
 use crate::ops::score::output::Slots;
 use crate::{DType, HostBatch};
 
@@ -39,9 +38,24 @@ pub(super) fn score(
     ends: Ends,
     responses: Range<usize>,
     slots: &mut Slots,
+    gaps: Option<&mut GapWriter>,
+) -> Vec<usize> {
+    dispatch_dtypes!(inputs.level, inputs.dtypes, (simd, dtypes) => {
+        score_as(simd, dtypes, inputs, ends, responses, slots, gaps)
+    })
+}
+
+#[inline(always)]
+fn score_as<S: Simd>(
+    simd: S,
+    dtypes: [DType; 2],
+    inputs: &Inputs,
+    ends: Ends,
+    responses: Range<usize>,
+    slots: &mut Slots,
     mut gaps: Option<&mut GapWriter>,
 ) -> Vec<usize> {
-    let (level, batch) = (inputs.level, inputs.batch);
+    let batch = inputs.batch;
     let has_lengths = matches!(batch.layout, Layout::Lengths(_));
     let has_mask = batch.mask.is_some() || has_lengths;
     let first_token = ends.start_of(responses.start);
@@ -55,18 +69,14 @@ pub(super) fn score(
     // Even a job of no tokens has a segment, in which its responses end.
     for tokens_before in (0..tokens.max(1)).step_by(SEGMENT_TOKENS) {
         let rest = Span { row: 0, start: first_token + tokens_before, len: tokens - tokens_before };
-        let is_good = dispatch_dtypes!(level, inputs.dtypes, (simd, dtypes) => {
-            inputs.read(dtypes, rest, &mut segment);
-            if has_lengths {
-                cut_to_lengths(batch, &mut segment);
-            }
-            running.fill(simd, dtypes, &segment, floor)
-        });
+        inputs.read(dtypes, rest, &mut segment);
+        if has_lengths {
+            cut_to_lengths(batch, &mut segment);
+        }
+        let is_good = running.fill(simd, dtypes, &segment, floor);
         let first_slot = group.ended();
-        if has_mask {
-            dispatch!(level, simd => running.end_responses(simd, &segment, true, &mut group, slots));
-        } else {
-            dispatch!(level, simd => running.end_responses(simd, &segment, false, &mut group, slots));
+        while running.end_responses(simd, &segment, &mut group) {
+            group.score(inputs.level, slots);
         }
         if !is_good || segment.has_bad_mask {
             // The segment may also hold the start of the first response that has not ended.
@@ -162,28 +172,24 @@ impl Running {
         );
     }
 
-    /// Gives `group` the totals at the end of each response that ends in the segment.
+    /// Gives `group` the totals at the end of each response that ends in the segment, or returns true once it is full.
     #[inline(always)]
-    fn end_responses<S: Simd>(&self, simd: S, segment: &Segment, has_mask: bool, group: &mut Group, slots: &mut Slots) {
-        let first_token = segment.cell as u64;
-        loop {
-            let mut entry = group.filled;
-            while entry < group.ends.len() {
-                let end = (group.ends[entry] - first_token) as usize;
-                if end > SEGMENT_TOKENS {
-                    group.filled = entry;
-                    return;
-                }
-                group.signed[entry] = S::u64s::from_slice(simd, &self.signed[end..][..S::u64s::LEN]).reduce_sum();
-                group.positive[entry] = S::u64s::from_slice(simd, &self.positive[end..][..S::u64s::LEN]).reduce_sum();
-                if has_mask {
-                    let step = end / STEP_TOKENS;
-                    let active_in_step = segment.active[step % SEGMENT_STEPS] & low_bits(end % STEP_TOKENS);
-                    group.active_tokens[entry] = self.active_before[step] + u64::from(active_in_step.count_ones());
-                }
-                entry += 1;
+    fn end_responses<S: Simd>(&self, simd: S, segment: &Segment, group: &mut Group) -> bool {
+        let (first_token, has_mask) = (segment.cell as u64, group.has_mask);
+        for entry in group.filled..group.ends.len() {
+            let end = (group.ends[entry] - first_token) as usize;
+            if end > SEGMENT_TOKENS {
+                group.filled = entry;
+                return false;
             }
-            group.score(simd, has_mask, slots);
+            group.signed[entry] = S::u64s::from_slice(simd, &self.signed[end..][..S::u64s::LEN]).reduce_sum();
+            group.positive[entry] = S::u64s::from_slice(simd, &self.positive[end..][..S::u64s::LEN]).reduce_sum();
+            if has_mask {
+                let step = end / STEP_TOKENS;
+                let active_in_step = segment.active[step % SEGMENT_STEPS] & low_bits(end % STEP_TOKENS);
+                group.active_tokens[entry] = self.active_before[step] + u64::from(active_in_step.count_ones());
+            }
         }
+        true
     }
 }

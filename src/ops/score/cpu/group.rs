@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
+use fearless_simd::{Level, prelude::*};
 
 use super::sums::{SHIFT, Totals, UNITS};
 use crate::base::batch::Layout;
-use crate::base::simd::prefetch_elements;
+use crate::base::simd::{dispatch, prefetch_elements};
 use crate::ops::score::output::Slots;
 use crate::{HostBatch, Status};
 
@@ -81,8 +81,8 @@ pub(super) struct Group<'a> {
     pub active_tokens: [u64; 1 + RESPONSES],
     /// How many entries have their totals.
     pub filled: usize,
+    pub has_mask: bool,
     batch_ends: Ends<'a>,
-    has_mask: bool,
     job_responses: Range<usize>,
     first_slot: usize,
 }
@@ -124,8 +124,13 @@ impl<'a> Group<'a> {
     }
 
     /// Takes [`Totals::scores`] of each response in this group, which is full, and becomes the next group.
+    #[inline(never)]
+    pub fn score(&mut self, level: Level, slots: &mut Slots) {
+        dispatch!(level, simd => self.score_with(simd, slots));
+    }
+
     #[inline(always)]
-    pub fn score<S: Simd>(&mut self, simd: S, has_mask: bool, slots: &mut Slots) {
+    fn score_with<S: Simd>(&mut self, simd: S, slots: &mut Slots) {
         let disagreement = &mut slots.disagreement[self.first_slot..][..RESPONSES];
         let agreement = &mut slots.agreement[self.first_slot..][..RESPONSES];
         let tokens = &mut slots.tokens[self.first_slot..][..RESPONSES];
@@ -134,7 +139,7 @@ impl<'a> Group<'a> {
         prefetch_elements(agreement, AHEAD_RESPONSES, RESPONSES);
         prefetch_elements(tokens, AHEAD_RESPONSES, RESPONSES);
 
-        let active_tokens = if has_mask { &self.active_tokens } else { &self.ends };
+        let active_tokens = if self.has_mask { &self.active_tokens } else { &self.ends };
         let lanes = S::u64s::LEN;
         for vector in 0..RESPONSES / lanes {
             let first = vector * lanes;
