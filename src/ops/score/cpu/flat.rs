@@ -10,9 +10,9 @@ use fearless_simd::prelude::*;
 
 use super::gaps::GapWriter;
 use super::group::{Ends, Group};
-use super::load::{SEGMENT_STEPS, SEGMENT_TOKENS, STEP_TOKENS, SegmentValues, low_bits};
+use super::load::{SEGMENT_STEPS, SEGMENT_TOKENS, STEP_TOKENS, SegmentValues, ahead_tokens, low_bits};
 use super::read::{Inputs, Segment};
-use super::sums::{Sums, floor_for};
+use super::sums::{Order, Sums, floor_for};
 use crate::base::batch::{Layout, Span};
 use crate::ops::score::output::Slots;
 use crate::{DType, HostBatch};
@@ -157,14 +157,14 @@ impl Running {
     #[inline(always)]
     fn add_step<S: Simd>(&mut self, sums: &mut Sums<S>, values: SegmentValues, step: usize, active: Option<u64>) {
         let values = values.step(step);
-        sums.add_in_order(
+        sums.add(
+            Order::Tokens,
             values,
             STEP_TOKENS,
             active,
             #[inline(always)]
             |added_in_step, sums| {
-                // Asking for a whole step's lines at once measures 5% slower.
-                values.prefetch_ahead::<S>(added_in_step);
+                values.prefetch_up_to(added_in_step + ahead_tokens::<S>());
                 let entry = step * STEP_TOKENS + added_in_step;
                 sums.signed.store_slice(&mut self.signed[entry..][..S::u64s::LEN]);
                 sums.positive.store_slice(&mut self.positive[entry..][..S::u64s::LEN]);

@@ -48,15 +48,6 @@ impl<'a> SegmentValues<'a> {
         let (student, teacher) = student.zip(teacher).expect("the step is one of the segment's");
         StepValues { dtypes, windows: [student, teacher] }
     }
-
-    /// Asks for the values of a step.
-    #[inline(always)]
-    pub fn prefetch(self, step: usize) {
-        for side in 0..2 {
-            let step_bytes = STEP_TOKENS * self.dtypes[side].size();
-            prefetch_to_l1(self.windows[side], step * step_bytes, step_bytes);
-        }
-    }
 }
 
 /// The same from a step's first token on.
@@ -67,14 +58,26 @@ pub(super) struct StepValues<'a> {
 }
 
 impl StepValues<'_> {
-    /// Asks for values that lie [`ahead_tokens`] past `token`. Called for every vector, it asks for each line once.
+    /// Asks for each side's cache line that ends at `token`, if one does. The token may lie past the step.
+    ///
+    /// The sides take turns, and the calls are spread among the arithmetic where they can be. On a Zen 3, asking for
+    /// several of one side's lines at once is 5% slower.
     #[inline(always)]
-    pub fn prefetch_ahead<S: Simd>(self, token: usize) {
+    pub fn prefetch_up_to(self, token: usize) {
         for side in 0..2 {
-            let size = self.dtypes[side].size();
-            if (token * size).is_multiple_of(LINE) {
-                prefetch_to_l1(self.windows[side], (token + ahead_tokens::<S>()) * size, LINE);
+            let offset = token * self.dtypes[side].size();
+            if offset.is_multiple_of(LINE) {
+                prefetch_to_l1(self.windows[side], offset - LINE, LINE);
             }
+        }
+    }
+
+    /// Asks for the whole step.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        const LINE_TOKENS: usize = LINE / DType::F64.size();
+        for line in 1..=STEP_TOKENS / LINE_TOKENS {
+            self.prefetch_up_to(line * LINE_TOKENS);
         }
     }
 

@@ -114,20 +114,36 @@ fn add<S: Simd>(
     let wanted_steps = if later.active_steps == 0 { 0 } else { later.steps };
     let steps = SEGMENT_STEPS - (segment.active_steps | wanted_steps).leading_zeros() as usize;
     for step in 0..steps {
-        if wanted_steps >> step & 1 == 1 {
-            later_values.prefetch(step);
-        }
-        // A whole step needs no mask, and the end of a response may need only half a step.
         let (values, active) = (values.step(step), segment.active[step]);
+        // If the later step is not wanted, this one is asked for again, which costs less than a branch.
+        let wanted = if wanted_steps >> step & 1 == 1 { later_values.step(step) } else { values };
+        // A whole step needs no mask, and the end of a response may need only half a step.
         if active == u64::MAX {
-            sums.add(order, values, STEP_TOKENS, None);
+            sums.add(
+                order,
+                values,
+                STEP_TOKENS,
+                None,
+                #[inline(always)]
+                |added, _| wanted.prefetch_up_to(added),
+            );
             totals.count(STEP_TOKENS, active);
         } else if active >> (STEP_TOKENS / 2) != 0 {
-            sums.add(order, values, STEP_TOKENS, Some(active));
+            sums.add(
+                order,
+                values,
+                STEP_TOKENS,
+                Some(active),
+                #[inline(always)]
+                |added, _| wanted.prefetch_up_to(added),
+            );
             totals.count(STEP_TOKENS, active);
-        } else if active != 0 {
-            sums.add(order, values, STEP_TOKENS / 2, Some(active));
-            totals.count(STEP_TOKENS / 2, active);
+        } else {
+            wanted.prefetch();
+            if active != 0 {
+                sums.add(order, values, STEP_TOKENS / 2, Some(active), |_, _| {});
+                totals.count(STEP_TOKENS / 2, active);
+            }
         }
     }
     (totals.signed, totals.positive) = (sums.signed.reduce_sum(), sums.positive.reduce_sum());

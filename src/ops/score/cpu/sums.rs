@@ -80,18 +80,25 @@ impl<S: Simd> Sums<S> {
     }
 
     /// Adds the first `width` tokens of a step, 32 or 64. Given `active`, the other tokens add a gap of 0.
+    /// After each vector, `visit` gets the number of tokens added.
     #[inline(always)]
-    pub fn add(&mut self, order: Order, values: StepValues, width: usize, active: Option<u64>) {
+    pub fn add(
+        &mut self,
+        order: Order,
+        values: StepValues,
+        width: usize,
+        active: Option<u64>,
+        visit: impl FnMut(usize, &Self),
+    ) {
         if order == Order::Any && values.dtypes[0] == BF16 && values.dtypes[1] == BF16 {
-            self.add_bf16(values, width, active);
+            self.add_bf16(values, width, active, visit);
         } else {
-            self.add_in_order(values, width, active, |_, _| {});
+            self.add_in_order(values, width, active, visit);
         }
     }
 
-    /// The same, with token `t` going to lane `t % lanes`. After each vector, `visit` gets the number of tokens added.
     #[inline(always)]
-    pub fn add_in_order(
+    fn add_in_order(
         &mut self,
         values: StepValues,
         width: usize,
@@ -132,7 +139,7 @@ impl<S: Simd> Sums<S> {
 
     /// With bf16 on both sides, the values are masked and checked as they lie, twice as many to a vector.
     #[inline(always)]
-    fn add_bf16(&mut self, values: StepValues, width: usize, active: Option<u64>) {
+    fn add_bf16(&mut self, values: StepValues, width: usize, active: Option<u64>, mut visit: impl FnMut(usize, &Self)) {
         for load in 0..width / S::i16s::LEN {
             let token = load * S::i16s::LEN;
             let mut student: S::i16s = load_native(self.simd, &values.windows[0][2 * token..]);
@@ -147,6 +154,7 @@ impl<S: Simd> Sums<S> {
             for part in 0..4 {
                 self.add_gaps(student[part] - teacher[part], SPREAD_UNITS);
             }
+            visit(token + S::i16s::LEN, self);
         }
     }
 
