@@ -126,6 +126,11 @@ pub(crate) fn check_scores(
     const OFFSETS: [i64; 10] = [0, 1, 1, 4, 37, 64, 90, 120, 150, (ROWS * COLUMNS) as i64];
     // Whole, short and empty rows, each of which the CPU's pass over rows adds in its own way.
     let lengths: [i64; ROWS] = std::array::from_fn(|row| [64, 80, 20, 0, 50][row % 5]);
+    // Short rows, enough to fill a group of the flat pass. No bad value lies among them, or they would be scored again.
+    const SHORT_ROWS: usize = 70;
+    const SHORT_COLUMNS: usize = 8;
+    const SHORT_START: usize = 240;
+    let short_lengths: [i64; SHORT_ROWS] = std::array::from_fn(|row| (row % (SHORT_COLUMNS + 1)) as i64);
     let mut rng = fastrand::Rng::with_seed(1);
     let mut draw = || (0..ROWS * COLUMNS).map(|_| -12.0 * rng.f64().powi(8)).collect::<Vec<_>>();
     let (mut student, mut teacher) = (draw(), draw());
@@ -143,9 +148,18 @@ pub(crate) fn check_scores(
         let rows = Batch::padded(matrix(&student[..], sides[0])?, matrix(&teacher[..], sides[1])?)?;
         let (padded, cut) =
             (rows.with_mask(View::matrix(&mask, ROWS, COLUMNS)?)?, rows.with_lengths(View::vector(&lengths))?);
+        let short_matrix = |bytes, dtype| View::strided(bytes, dtype, SHORT_ROWS, SHORT_COLUMNS, SHORT_COLUMNS);
+        let starts = sides.map(|dtype| SHORT_START * dtype.size());
+        let short = Batch::padded(
+            short_matrix(&student[starts[0]..], sides[0])?,
+            short_matrix(&teacher[starts[1]..], sides[1])?,
+        )?;
+        let short_cut = short.with_lengths(View::vector(&short_lengths))?;
         let (student, teacher) = (View::row(&student[..], sides[0]), View::row(&teacher[..], sides[1]));
         let packed = Batch::packed(student, teacher, View::vector(&OFFSETS))?;
-        for (batch, with_gaps) in [(padded, false), (packed, false), (cut, false), (padded, true)] {
+        for (batch, with_gaps) in
+            [(padded, false), (packed, false), (cut, false), (short, false), (short_cut, false), (padded, true)]
+        {
             let gap_bytes = if with_gaps { ROWS * COLUMNS * batch.gap_dtype().size() } else { 0 };
             let (mut expected, mut expected_gaps) = (Scores::new(batch.responses()), vec![0; gap_bytes]);
             let (mut found, mut found_gaps) = (expected.clone(), expected_gaps.clone());

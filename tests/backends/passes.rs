@@ -142,16 +142,18 @@ fn what_lies_past_a_response_is_not_its_fault() {
 fn every_bf16_value_in_the_pass_over_rows() {
     const COLUMNS: usize = 72;
     // That arithmetic is given up at the first valid value above 0, so the negative values come first.
-    let values: Vec<u16> = (0..=u16::MAX).rev().collect();
-    let rows = values.chunks(8).flat_map(|row| [row, &[0; COLUMNS - 8]].concat());
-    let (all, zeros): (Vec<u16>, _) = (rows.collect(), vec![0u16; COLUMNS << 13]);
-    let view = |bits| View::strided(cast_slice::<u16, u8>(bits), BF16, 1 << 13, COLUMNS, COLUMNS).unwrap();
+    let mut values = vec![0u16; COLUMNS << 16];
+    for (row, bits) in (0..=u16::MAX).rev().enumerate() {
+        values[row * COLUMNS + row % 8] = bits;
+    }
+    // Beside -2^-33, which is half a unit, the tiniest values must not change how a gap is rounded.
+    let ties = vec![0xaf00u16; COLUMNS << 16];
+    let view = |bits| View::strided(cast_slice::<u16, u8>(bits), BF16, 1 << 16, COLUMNS, COLUMNS).unwrap();
     // The values are added in half a step, and in a whole one.
-    for lengths in [vec![8u8; 1 << 13], vec![64; 1 << 13]] {
-        for (student, teacher) in [(&all, &zeros), (&zeros, &all)] {
-            let batch = Batch::padded(view(student), view(teacher)).unwrap();
-            assert_parity(&Backend::cpus(), &batch.with_lengths(View::vector(&lengths)).unwrap(), false, lengths[0]);
-        }
+    for (student, teacher, length) in [(&values, &ties, 8u8), (&ties, &values, 64)] {
+        let lengths = vec![length; 1 << 16];
+        let batch = Batch::padded(view(student), view(teacher)).unwrap().with_lengths(View::vector(&lengths)).unwrap();
+        assert_parity(&Backend::cpus(), &batch, false, length);
     }
 }
 

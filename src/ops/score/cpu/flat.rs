@@ -91,7 +91,7 @@ fn score_as<S: Simd>(
     suspects
 }
 
-/// Clears the bits of a segment's tokens that lie past the lengths of their rows.
+/// Clears the bits of a segment's tokens that lie past the lengths of their rows. Its `active_steps` stay as they are.
 #[inline(never)]
 fn cut_to_lengths(batch: &HostBatch, segment: &mut Segment) {
     let (rows, columns) = batch.shape();

@@ -73,14 +73,15 @@ impl<'a> Ends<'a> {
 
 /// A job's running totals at the start of a group of its responses, and then at the end of each of them.
 pub(super) struct Group<'a> {
-    /// The index of the token at each of those places. Past the job's last response, it is beyond any token.
+    /// The index of the token at each of those places. The one after the job's last response is beyond any token.
     pub ends: [u64; 1 + RESPONSES],
     pub signed: [u64; 1 + RESPONSES],
     pub positive: [u64; 1 + RESPONSES],
-    /// Kept only if there is a mask.
+    /// Kept only if `has_mask`.
     pub active_tokens: [u64; 1 + RESPONSES],
     /// How many entries have their totals.
     pub filled: usize,
+    /// Whether a mask or lengths leave some tokens out.
     pub has_mask: bool,
     batch_ends: Ends<'a>,
     job_responses: Range<usize>,

@@ -57,7 +57,7 @@ fn apply_to_steps<S: Simd, Bits: SimdIntElement>(
             let token = vector * lanes;
             let values: Bits::Native<S> = load_native(simd, &step_bytes[token * size..]);
             let is_one = values.simd_eq(one);
-            // Left to shift each part into place, the compiler rebuilds the bits one at a time.
+            // Each part enters at the bottom, and the rotations bring it to its place.
             ones = (ones | is_one.to_bitmask()).rotate_right(lanes as u32);
             other_bits |= is_one.select(zero, values);
         }

@@ -1,4 +1,4 @@
-//! Reading a batch's layout and mask, a segment at a time. No log-prob is touched here.
+//! Reading a batch's layout and mask, a segment at a time.
 
 use fearless_simd::Level;
 
@@ -18,7 +18,7 @@ pub(super) struct Segment<'a> {
     pub cell: usize,
     /// A bit for each step that has some of its tokens. The last of them may run on past its end.
     pub steps: u8,
-    /// A bit for each step that has an active token.
+    /// A bit for each step that had an active token when it was read.
     pub active_steps: u8,
     /// Whether a mask value in it is neither 0 nor 1.
     pub has_bad_mask: bool,

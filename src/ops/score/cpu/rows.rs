@@ -63,8 +63,10 @@ fn score_as<S: Simd>(
     let mut suspects = Vec::new();
     // The response that is being added: its slot, its totals so far, and whether its values have all been good.
     let (mut slot, mut totals, mut is_good) = (0, Totals::default(), true);
+    // Once a bf16 value is above 0 there are likely more, so the cheaper arithmetic is not tried again in this job.
     let mut has_positive_bf16 = false;
 
+    // For the first `lead` turns the oldest segment is an empty one, while the queue fills.
     for turn in 0.. {
         let (oldest, newest) = (turn % QUEUE_SEGMENTS, (turn + lead) % QUEUE_SEGMENTS);
         reader.read(dtypes, inputs, &mut queue[newest]);
@@ -75,7 +77,7 @@ fn score_as<S: Simd>(
             added = add(simd, dtypes, Order::Any, floor, segment, later);
         }
         if added.is_none() && dtypes == [BF16; 2] {
-            added = add_any_bf16(inputs, floor, segment, later);
+            added = add_positive_bf16(inputs, floor, segment, later);
             has_positive_bf16 |= added.is_some();
         }
         totals = totals.plus(added.unwrap_or_default());
@@ -152,7 +154,7 @@ fn add<S: Simd>(
 
 /// The same for bf16 values that may be a little above 0, which [`Order::Any`] does not take.
 #[inline(never)]
-fn add_any_bf16(inputs: &Inputs, floor: f32, segment: &Segment, later: &Segment) -> Option<Totals> {
+fn add_positive_bf16(inputs: &Inputs, floor: f32, segment: &Segment, later: &Segment) -> Option<Totals> {
     dispatch!(inputs.level, simd => add(simd, [BF16; 2], Order::Tokens, floor, segment, later))
 }
 
