@@ -1,9 +1,9 @@
 """Measures the published CPU figures, each the median of five runs.
 
-    python benches/record.py NAME
+    python benches/record.py LEVEL CPU
 
-Writes benches/records/NAME-avx2.json and NAME-avx512.json, and from them the figures of docs/performance.md and its
-chart. Needs release builds of the `frontier-opd` command and of the Python package, and a quiet machine with AVX-512.
+Writes benches/records/LEVEL.json, and then, from every level's record, the figures of docs/performance.md and its
+chart. Needs release builds of the `frontier-opd` command and of the Python package, and a quiet machine.
 """
 
 import argparse
@@ -62,15 +62,18 @@ def share(row: Row) -> float:
     return float(row["baseline_seconds"] / row["seconds"])
 
 
-def measure(level: str) -> Row:
+def record_path(level: str) -> Path:
+    return ROOT / f"benches/records/{level}.json"
+
+
+def measure(level: str, cpu: str) -> Row:
     runs = [rows_of("frontier-opd", "bench", "--simd", level, *BESIDE_A_READ) for _ in range(RUNS)]
     held = {"FRONTIER_OPD_SIMD": level} | LEVELS[level][1]
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
         "device": f"cpu ({level})",
         "date": str(date.today()),
         "commit": output_of("git", "describe", "--always", "--dirty"),
-        "cpu": cpu[1] if cpu else os.uname().machine,
+        "cpu": cpu,
         "cores": len(os.sched_getaffinity(0)),
         "versions": ", ".join(f"{name} {version(name)}" for name in ["numpy", "torch"]),
         "runs": RUNS,
@@ -106,14 +109,17 @@ def read_row(rows: tuple[Row, ...]) -> list[str]:
     return [f"`{rows[0]['case']}`", milliseconds(row["seconds"] for row in rows), *shares]
 
 
-def publish(name: str, records: dict[str, Row]) -> None:
+def machine_row(level: str, record: Row) -> list[str]:
+    link = f"[{LEVELS[level][0]}](../benches/records/{level}.json)"
+    return [link, f"{record['cores']} cores of an {record['cpu']}", record["commit"], record["versions"]]
+
+
+def publish() -> None:
     """Rewrites the paragraph after each `<!-- key -->` line of the page."""
+    records = {level: json.loads(record_path(level).read_text()) for level in LEVELS}
     titles = [LEVELS[level][0] for level in records]
-    links = [f"[{LEVELS[level][0]}](../benches/records/{name}-{level}.json)" for level in records]
-    machine = next(iter(records.values()))
     paragraphs = {
-        "machine": f"The records for {' and '.join(links)} are from {machine['cores']} cores of an {machine['cpu']}, "
-        f"with {machine['versions']}.",
+        "machine": table(["record", "machine", "commit", "peers"], map(machine_row, records, records.values())),
         "peers": table(
             ["case", "ms", *PEERS],
             map(peers_row, zip(*(record["peers"] for record in records.values()), strict=True)),
@@ -131,12 +137,11 @@ def publish(name: str, records: dict[str, Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("name", help="the machine's name, such as epyc-zen5-2-cores")
-    name = parser.parse_args().name
-    records = {level: measure(level) for level in LEVELS}
-    for level, record in records.items():
-        (ROOT / f"benches/records/{name}-{level}.json").write_text(json.dumps(record, indent=1) + "\n")
-    publish(name, records)
+    parser.add_argument("level", choices=LEVELS, help="the instruction set")
+    parser.add_argument("cpu", help="the processor's name, such as 'AMD EPYC (Zen 3)'")
+    args = parser.parse_args()
+    record_path(args.level).write_text(json.dumps(measure(args.level, args.cpu), indent=1) + "\n")
+    publish()
 
 
 if __name__ == "__main__":
