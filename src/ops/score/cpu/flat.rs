@@ -17,6 +17,9 @@ use crate::base::batch::{Layout, Span};
 use crate::ops::score::output::Slots;
 use crate::{DType, HostBatch};
 
+/// How much further ahead the teacher's values are prefetched than the student's. Fetched at the same place, two arrays
+/// that were filled together, as packing fills them, measure up to 15% slower.
+const STAGGER_TOKENS: usize = 512;
 /// The most lanes that a vector of sums has.
 const MAX_LANES: usize = 8;
 
@@ -164,7 +167,8 @@ impl Running {
             active,
             #[inline(always)]
             |added_in_step, sums| {
-                values.prefetch_up_to(added_in_step + ahead_tokens::<S>());
+                let ahead = added_in_step + ahead_tokens::<S>();
+                values.prefetch_up_to([ahead, ahead + STAGGER_TOKENS]);
                 let entry = step * STEP_TOKENS + added_in_step;
                 sums.signed.store_slice(&mut self.signed[entry..][..S::u64s::LEN]);
                 sums.positive.store_slice(&mut self.positive[entry..][..S::u64s::LEN]);

@@ -58,13 +58,13 @@ pub(super) struct StepValues<'a> {
 }
 
 impl StepValues<'_> {
-    /// Asks for each side's cache line that ends at `token`, if one does. The token may lie past the step.
+    /// Asks for the cache line that ends at each side's token, if one does. The `tokens` may lie past the step.
     ///
     /// The sides take turns, and the calls are spread among the arithmetic where they can be. On a Zen 3, asking for
     /// several of one side's lines at once is 5% slower.
     #[inline(always)]
-    pub fn prefetch_up_to(self, token: usize) {
-        for side in 0..2 {
+    pub fn prefetch_up_to(self, tokens: [usize; 2]) {
+        for (side, token) in tokens.into_iter().enumerate() {
             let offset = token * self.dtypes[side].size();
             if offset.is_multiple_of(LINE) {
                 prefetch_to_l1(self.windows[side], offset - LINE, LINE);
@@ -77,7 +77,7 @@ impl StepValues<'_> {
     pub fn prefetch(self) {
         const LINE_TOKENS: usize = LINE / DType::F64.size();
         for line in 1..=STEP_TOKENS / LINE_TOKENS {
-            self.prefetch_up_to(line * LINE_TOKENS);
+            self.prefetch_up_to([line * LINE_TOKENS; 2]);
         }
     }
 

@@ -127,7 +127,7 @@ fn add<S: Simd>(
                 STEP_TOKENS,
                 None,
                 #[inline(always)]
-                |added, _| wanted.prefetch_up_to(added),
+                |added, _| wanted.prefetch_up_to([added; 2]),
             );
             totals.count(STEP_TOKENS, active);
         } else if active >> (STEP_TOKENS / 2) != 0 {
@@ -137,7 +137,7 @@ fn add<S: Simd>(
                 STEP_TOKENS,
                 Some(active),
                 #[inline(always)]
-                |added, _| wanted.prefetch_up_to(added),
+                |added, _| wanted.prefetch_up_to([added; 2]),
             );
             totals.count(STEP_TOKENS, active);
         } else {
