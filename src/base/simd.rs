@@ -104,6 +104,12 @@ macro_rules! dispatch {
 }
 pub(crate) use dispatch;
 
+/// Whether `mul_add` rounds once, and not twice.
+#[inline(always)]
+pub(crate) fn has_fused_multiply_add<S: Simd>() -> bool {
+    cfg!(target_arch = "aarch64") || cfg!(target_arch = "x86_64") && S::f32s::LEN >= 8
+}
+
 /// Bytes in a cache line.
 pub(crate) const LINE: usize = 64;
 

@@ -14,6 +14,8 @@ on_each_backend!(
     vocabularies_around_every_boundary,
     tiles_of_minus_infinity,
     extreme_values_and_temperatures,
+    rows_of_two_values,
+    a_sure_token_has_a_logprob_of_zero,
     bits_do_not_depend_on_batch_or_alignment,
     sliced_responses,
     faults_are_reported,
@@ -160,6 +162,45 @@ fn extreme_values_and_temperatures(backends: &[Backend]) {
     let rows = [rising, noise(&mut rng, vocab, 30_000.0), noise(&mut rng, vocab, -30_000.0), filled];
     for (dtype, temperature) in DTYPES.into_iter().flat_map(|dtype| [1e-6, 0.05, 0.7, 1.0, 30.0].map(|t| (dtype, t))) {
         Case { temperature, ..Case::new(&rows, &[20_000, 5, 11, 777], dtype, 0, 0) }.check(backends);
+    }
+}
+
+/// When all logits but one are equal, the exponential's errors add up and do not cancel. The depths and sizes lie on both
+/// sides of those at which the CPU starts to floor a tile's logits, and to subtract their maximum.
+fn rows_of_two_values(backends: &[Backend]) {
+    let mut rng = Rng::with_seed(8);
+    for (dtype, temperature) in DTYPES.into_iter().flat_map(|dtype| [0.02, 0.6, 1.0].map(|t| (dtype, t))) {
+        let mut rows = Vec::new();
+        for size in [1.0, 40.0, 2e4, 6e5, 9e5, 4e6, 1e9] {
+            for depth in [0.0, 5.0, 6.0, 60.0, 125.0, 130.0, 170.0, 300.0] {
+                let highest = (size * temperature * (2.0 * rng.f64() - 1.0)).clamp(-largest(dtype), largest(dtype));
+                let mut row = vec![highest - (depth + 2.0 * rng.f64()) * temperature; 1056];
+                row[3] = highest;
+                rows.push(row);
+            }
+        }
+        Case { temperature, ..Case::new(&rows, &vec![3; rows.len()], dtype, 0, 0) }.check(backends);
+    }
+}
+
+/// Well inside the range of the type.
+fn largest(dtype: DType) -> f64 {
+    if dtype == F16 { 6e4 } else { 1e30 }
+}
+
+/// The exponential's error must cancel for the highest logit, or a confident model's log-probs would be noise.
+fn a_sure_token_has_a_logprob_of_zero(backends: &[Backend]) {
+    let mut rng = Rng::with_seed(9);
+    let rows: Vec<_> = (0..40)
+        .map(|_| {
+            let mut row = noise(&mut rng, 2048, -30.0);
+            row[1500] = 20.0 + 20.0 * rng.f64();
+            row
+        })
+        .collect();
+    for (dtype, backend) in DTYPES.into_iter().flat_map(|dtype| backends.iter().map(move |backend| (dtype, backend))) {
+        let found = Case::new(&rows, &[1500; 40], dtype, 0, 0).run(backend, OnInvalid::Raise).unwrap();
+        assert!(found.iter().all(|logprob| logprob.abs() < 1e-12), "{found:?}: {dtype}, {backend:?}");
     }
 }
 

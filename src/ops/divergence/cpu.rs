@@ -12,9 +12,10 @@ use fearless_simd::{Level, f32x16, prelude::*};
 
 use crate::HostLogits;
 use crate::base::simd::dispatch;
+use crate::ops::logits::exponential::Exponential;
 use crate::ops::logits::planes::{self, SIDE_PLANES};
 use crate::ops::logits::reference;
-use crate::ops::logits::row::{Decoded, Exponential, Row, total};
+use crate::ops::logits::row::{Decoded, Row, total};
 
 const WEIGHT_BITS: u8 = 64;
 const SHRINK: f32 = 1.0 / (1u128 << 96) as f32;

@@ -21,7 +21,8 @@ use half::{f16, slice::HalfFloatSliceExt};
 use super::planes::{Models, Plane};
 use crate::base::simd::dispatch;
 use crate::base::threads;
-use crate::ops::logits::row::{Decoded, Exponential, Row, STEP, Tile, total};
+use crate::ops::logits::exponential::Exponential;
+use crate::ops::logits::row::{Decoded, Row, STEP, Tile, total};
 use crate::ops::logits::{planes::rows_a_job, reference};
 use crate::{DType, HostLogits, Side};
 

@@ -1,15 +1,22 @@
 //! The vectorised, threaded log-softmax.
 //!
 //! The plain algorithm reads a row twice: for its maximum, then for the sum of exponentials. Here
-//! each tile is read from memory once, for its maximum, and again from the cache, for its sum; the
+//! each tile is read from memory once, for its bounds, and again from the cache, for its sum; the
 //! running sum is rescaled when the maximum rises.
+//!
+//! The exponentials take most of the time. So the maximum is subtracted from a tile's logits, and the differences are
+//! given a floor, only if its bounds call for that, as a -inf does.
 
 use fearless_simd::{Level, f32x16, prelude::*};
 
-use super::row::{Exponential, Row, total};
+use super::exponential::{Exponential, Weights};
+use super::row::{Row, Tile, total};
 use super::{planes, reference};
-use crate::base::simd::{dispatch, native_part};
+use crate::base::simd::dispatch;
 use crate::{DType, HostLogits};
+
+/// Weights are 2^64 times too large, so that logits 130 nats below the highest still need no floor.
+const WEIGHT_BITS: u8 = 64;
 
 pub(crate) fn logprobs(logits: &HostLogits, level: Level, threads: Option<usize>, output: &mut [f32]) {
     const FAULT: [f32; planes::LOGPROB_PLANES] = [f32::NAN; planes::LOGPROB_PLANES];
@@ -34,33 +41,42 @@ pub(crate) fn logprobs(logits: &HostLogits, level: Level, threads: Option<usize>
 /// The row's maximum, and the sum of 2^((x - maximum) * scale): NaN if any x is NaN or +inf.
 #[inline(always)]
 fn sum_row<S: Simd>(simd: S, dtype: DType, bytes: &[u8], scale: f32) -> (f32, f64) {
-    let (row, exponential) = (Row::new(dtype, bytes), Exponential::new(scale));
+    let (row, exponential) = (Row::new(dtype, bytes), Exponential::times_power_of_two(scale, WEIGHT_BITS));
     // A finite start keeps tiles of -inf from making NaN.
     let (mut highest, mut sum) = (f32::MIN, 0.0f64);
     for index in 0..row.tiles() {
         let tile = row.tile(index);
-        let top = tile.highest(simd, highest);
+        let (lowest, top) = tile.bounds(simd);
         if top > highest {
             sum *= exponential.rescaling(highest, top);
             highest = top;
         }
-        // The sums are as wide on every machine. One with narrower vectors goes over the tile once for each part of
-        // them, since AVX2 has too few registers for all the sums and the exponential's constants.
-        let mut lanes = f32x16::splat(simd, 0.0);
-        for first_lane in (0..16).step_by(S::f32s::LEN) {
-            let mut sums = [S::f32s::splat(simd, 0.0); 2];
-            for step in tile.steps() {
-                step.prefetch_ahead();
-                let logits = step.load_shuffled(simd);
-                for half in 0..2 {
-                    let part: S::f32s = native_part(logits[half], first_lane);
-                    let (fraction, whole) = exponential.factors(part - highest);
-                    sums[half] = fraction.mul_add(whole, sums[half]);
-                }
-            }
-            (sums[0] + sums[1]).store_slice(&mut lanes.as_mut_slice()[first_lane..][..S::f32s::LEN]);
-        }
-        sum += total(lanes);
+        sum += if exponential.takes_logits::<S>(lowest, highest) {
+            sum_tile(simd, tile, exponential.weights(simd, highest), |logits| logits)
+        } else {
+            sum_tile(
+                simd,
+                tile,
+                exponential.weights(simd, 0.0),
+                #[inline(always)]
+                |logits| exponential.floored(logits - highest),
+            )
+        };
     }
     (highest, sum)
+}
+
+/// The sum of the weights of a tile's `values`, as a multiple of the highest value's weight.
+#[inline(always)]
+fn sum_tile<S: Simd>(simd: S, tile: Tile, weights: Weights, values: impl Fn(f32x16<S>) -> f32x16<S>) -> f64 {
+    let mut sums = [f32x16::splat(simd, 0.0); 2];
+    for step in tile.steps() {
+        step.prefetch_ahead();
+        let logits = step.load_shuffled(simd);
+        for half in 0..2 {
+            let (power, whole) = weights.factors(values(logits[half]));
+            sums[half] = power.mul_add(whole, sums[half]);
+        }
+    }
+    total(sums[0] + sums[1]) / weights.of_highest
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+pub(crate) mod exponential;
 pub(crate) mod planes;
 pub(crate) mod reference;
 pub(crate) mod row;

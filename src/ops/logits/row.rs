@@ -1,9 +1,9 @@
-//! Reading a row of logits with SIMD, and taking its exponentials: what the CPU paths over logits share.
+//! Reading a row of logits with SIMD, for every CPU path over logits.
 //!
 //! A row is cut into tiles that fit the cache, and a tile into steps. Both follow the element's
 //! index, so alignment cannot change the order of any additions.
 
-use fearless_simd::{f32x16, i16x32, prelude::*, u8x64, u32x16};
+use fearless_simd::{f32x16, i16x32, prelude::*, u8x64, u16x32, u32x16};
 use half::{bf16, f16};
 
 use crate::DType;
@@ -84,37 +84,43 @@ impl<'a> Tile<'a> {
         self.steps().len()
     }
 
-    /// The highest of its logits and `floor`. If one is NaN, the result is unspecified.
+    /// A value that none of its logits is below, and the highest of them. If one is NaN, both are unspecified.
     #[inline(always)]
-    pub fn highest<S: Simd>(self, simd: S, floor: f32) -> f32 {
+    pub fn bounds<S: Simd>(self, simd: S) -> (f32, f32) {
         if self.dtype != DType::F32 {
-            return self.highest_half(simd).max(floor);
+            return self.half_bounds(simd);
         }
-        let mut tops = [f32x16::splat(simd, floor); 2];
+        let (mut bottoms, mut tops) = (f32x16::splat(simd, 0.0), f32x16::splat(simd, f32::MIN));
         for step in self.steps() {
-            let logits = step.load_shuffled(simd);
-            tops = [logits[0].max(tops[0]), logits[1].max(tops[1])];
+            let [first, second] = step.load(simd);
+            bottoms = first.min(second).min(bottoms);
+            tops = first.max(second).max(tops);
         }
-        tops[0].max(tops[1]).reduce_max()
+        (bottoms.reduce_min(), tops.reduce_max())
     }
 
-    /// The highest of its f16 or bf16 logits, found among their bits, which need no conversion.
+    /// The same for f16 or bf16 logits, found among their bits, which need no conversion.
     #[inline(always)]
-    fn highest_half<S: Simd>(self, simd: S) -> f32 {
-        let mut tops = i16x32::splat(simd, i16::MIN);
+    fn half_bounds<S: Simd>(self, simd: S) -> (f32, f32) {
+        // As unsigned integers, the negative floats come last, from -0 down. As signed ones, the positive floats do.
+        let (mut bottoms, mut tops) = (u16x32::splat(simd, bf16::NEG_ZERO.to_bits()), i16x32::splat(simd, i16::MIN));
         for step in self.steps() {
+            bottoms = bottoms.max(step.half_bits(simd).cast_unsigned());
             tops = tops.max(step.half_bits(simd));
         }
-        let mut bits = tops.reduce_max();
-        // As integers, positive floats keep their order and negative ones reverse it.
-        if bits < 0 {
-            let mut bottoms = tops;
+        let mut highest_bits = tops.reduce_max();
+        // If all are negative, the highest is the one whose bits come first.
+        if highest_bits < 0 {
             for step in self.steps() {
-                bottoms = bottoms.min(step.half_bits(simd));
+                tops = tops.min(step.half_bits(simd));
             }
-            bits = bottoms.reduce_min();
+            highest_bits = tops.reduce_min();
         }
-        let bits = bits as u16;
+        (self.half_value(bottoms.reduce_max()), self.half_value(highest_bits.cast_unsigned()))
+    }
+
+    #[inline(always)]
+    fn half_value(self, bits: u16) -> f32 {
         if self.dtype == DType::BF16 { bf16::from_bits(bits).to_f32() } else { f16::from_bits(bits).to_f32() }
     }
 }
@@ -155,63 +161,6 @@ impl LogitsStep<'_> {
     #[inline(always)]
     pub fn prefetch_ahead(self) {
         prefetch_to_l1(self.bytes, 2 * TILE * self.dtype.size(), STEP * self.dtype.size());
-    }
-}
-
-/// The softmax's exponential at one temperature, of logits from which their maximum was subtracted.
-#[derive(Clone, Copy)]
-pub(crate) struct Exponential {
-    /// Turns a difference of logits into a power of two.
-    scale: f32,
-    /// The difference that gives the least result: small enough to add nothing, and far from subnormal numbers, which are slow.
-    floor: f32,
-    /// Adding this rounds to a whole number, and leaves it, with the exponent's bias, in the low bits.
-    round: f32,
-}
-
-impl Exponential {
-    /// `scale` is [`Logits::scale`](crate::Logits::scale).
-    #[inline(always)]
-    pub fn new(scale: f32) -> Self {
-        Self { scale, floor: -100.0 / scale, round: 12_582_912.0 + 127.0 }
-    }
-
-    /// The same times 2^`bits`, for results that would be too small for an f32. They end at 2^-124.
-    #[inline(always)]
-    pub fn times_power_of_two(scale: f32, bits: u8) -> Self {
-        let bits = f32::from(bits);
-        Self { scale, floor: -(124.0 + bits) / scale, round: Self::new(scale).round + bits }
-    }
-
-    /// What sums of exponentials must be multiplied by when the maximum rises from `old` to `new`.
-    #[inline(always)]
-    pub fn rescaling(self, old: f32, new: f32) -> f64 {
-        ((f64::from(old) - f64::from(new)) * f64::from(self.scale)).exp2()
-    }
-
-    /// Two factors whose product is `2^(difference * scale)`, for `difference <= 0`. Left apart, they fuse with an addition.
-    ///
-    /// The product is within 3e-6 of exact, relatively, and is exactly 1 at 0. It never falls below 2^-100,
-    /// even for -inf. NaN stays NaN.
-    #[inline(always)]
-    pub fn factors<S: Simd, V: SimdFloat<S, Element = f32>>(self, difference: V) -> (V, V) {
-        // 2^f on [-0.5, 0.5], fitted for the least relative error with the constant term held at 1.
-        const POLYNOMIAL: [f32; 5] = [0.009582863, 0.055906456, 0.24024099, 0.6931242, 1.0];
-        let simd = difference.token();
-        let floor = V::splat(simd, self.floor);
-        // With its operands in this order, `max` keeps a NaN on x86 and NEON. Elsewhere it may not.
-        let difference = if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
-            floor.max(difference)
-        } else {
-            difference.simd_lt(floor).select(floor, difference)
-        };
-        let rounded = difference.mul_add(self.scale, self.round);
-        let fraction = difference.mul_sub(self.scale, rounded - self.round);
-        let mut power = V::splat(simd, POLYNOMIAL[0]);
-        for coefficient in &POLYNOMIAL[1..] {
-            power = power.mul_add(fraction, *coefficient);
-        }
-        (power, V::from_bits(rounded.to_bits() << 23))
     }
 }
 
