@@ -19,6 +19,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "target/beside"
 SLOWEST_RATIO = 1.05
+# A busy neighbour can slow a run by half. So a case that looks slower gets further rounds of runs, up to this many in
+# all, and its ratio is the median of them all.
+MOST_ROUNDS = 5
 # The exit status of beside/timer.rs for a case that its library does not know.
 UNKNOWN_CASE = 3
 
@@ -88,21 +91,28 @@ def summary(timings: list[Timing]) -> str:
     return f"{microseconds:>12.1f} us{statistics.median(timing.share_of_read for timing in timings):>6.0%}"
 
 
+def median_ratio(ours: list[Timing], theirs: list[Timing]) -> float:
+    return statistics.median(own.seconds / other.seconds for own, other in zip(ours, theirs, strict=True))
+
+
 def compare(timers: list[Path], case: str, simd: str, runs: int) -> tuple[str, float | None]:
     """A case's line of the table, and the median ratio of the work tree's time to the commit's."""
     ours: list[Timing] = []
     theirs: list[Timing] = []
-    for _ in range(runs):
-        own, other = (time_case(timer, case, simd) for timer in timers)
-        if own is None:
-            sys.exit(f"{case!r} is not a case: see `frontier-opd bench --help`")
-        ours.append(own)
-        if other is not None:
-            theirs.append(other)
-    if not theirs:
-        return f"{case:<34}{summary(ours)}{'no such case':>21}", None
-    ratio = statistics.median(own.seconds / other.seconds for own, other in zip(ours, theirs, strict=True))
-    return f"{case:<34}{summary(ours)}{summary(theirs)}{ratio:>8.2f}", ratio
+    for _ in range(MOST_ROUNDS):
+        for _ in range(runs):
+            own, other = (time_case(timer, case, simd) for timer in timers)
+            if own is None:
+                sys.exit(f"{case!r} is not a case: see `frontier-opd bench --help`")
+            ours.append(own)
+            if other is not None:
+                theirs.append(other)
+        if not theirs:
+            return f"{case:<34}{summary(ours)}{'no such case':>21}", None
+        ratio = median_ratio(ours, theirs)
+        if ratio <= SLOWEST_RATIO:
+            break
+    return f"{case:<34}{summary(ours)}{summary(theirs)}{ratio:>8.2f}{len(ours):>6}", ratio
 
 
 def main() -> None:
@@ -110,7 +120,7 @@ def main() -> None:
     parser.add_argument("commit", metavar="COMMIT")
     parser.add_argument("cases", nargs="*", metavar="CASE")
     parser.add_argument("--simd", default="widest", metavar="LEVEL", help="avx512, avx2, sse2 or neon")
-    parser.add_argument("--runs", type=int, default=5, metavar="N", help="report the median of this many runs")
+    parser.add_argument("--runs", type=int, default=5, metavar="N", help="the fewest runs of a case")
     args = parser.parse_intermixed_args()
     if args.runs < 1:
         parser.error("--runs must be at least 1")
@@ -118,7 +128,7 @@ def main() -> None:
     timers = [build("tree", ROOT), build(short_hash, library)]
     cases = args.cases or subprocess.check_output([timers[0]], text=True).splitlines()
 
-    print(f"{'case':<34}{'work tree':>15}{'read':>6}{short_hash:>15}{'read':>6}{'ratio':>8}", flush=True)
+    print(f"{'case':<34}{'work tree':>15}{'read':>6}{short_hash:>15}{'read':>6}{'ratio':>8}{'runs':>6}", flush=True)
     slower = []
     for case in cases:
         line, ratio = compare(timers, case, args.simd, args.runs)
