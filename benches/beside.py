@@ -4,6 +4,7 @@
 
 Cases are named as for `frontier-opd bench`, whose standard cases are the default. The two builds take turns at each
 case, and each checks its result before it is timed. The exit status is 1 if the work tree is over 5% slower at a case.
+A busy neighbour can slow a run by half, so a case that looks slower is judged on five times as many new runs.
 Both are built in target/beside, around one small program, so `--simd` also holds a commit that has no such option.
 """
 
@@ -19,9 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "target/beside"
 SLOWEST_RATIO = 1.05
-# A busy neighbour can slow a run by half. So a case that looks slower gets further rounds of runs, up to this many in
-# all, and its ratio is the median of them all.
-MOST_ROUNDS = 5
+RETIMING_FACTOR = 5
 # The exit status of beside/timer.rs for a case that its library does not know.
 UNKNOWN_CASE = 3
 
@@ -91,27 +90,32 @@ def summary(timings: list[Timing]) -> str:
     return f"{microseconds:>12.1f} us{statistics.median(timing.share_of_read for timing in timings):>6.0%}"
 
 
+def take_turns(timers: list[Path], case: str, simd: str, runs: int) -> tuple[list[Timing], list[Timing]]:
+    """The work tree's runs of a case, and the commit's, which are none if it does not know the case."""
+    ours: list[Timing] = []
+    theirs: list[Timing] = []
+    for _ in range(runs):
+        own, other = (time_case(timer, case, simd) for timer in timers)
+        if own is None:
+            sys.exit(f"{case!r} is not a case: see `frontier-opd bench --help`")
+        ours.append(own)
+        if other is not None:
+            theirs.append(other)
+    return ours, theirs
+
+
 def median_ratio(ours: list[Timing], theirs: list[Timing]) -> float:
     return statistics.median(own.seconds / other.seconds for own, other in zip(ours, theirs, strict=True))
 
 
 def compare(timers: list[Path], case: str, simd: str, runs: int) -> tuple[str, float | None]:
     """A case's line of the table, and the median ratio of the work tree's time to the commit's."""
-    ours: list[Timing] = []
-    theirs: list[Timing] = []
-    for _ in range(MOST_ROUNDS):
-        for _ in range(runs):
-            own, other = (time_case(timer, case, simd) for timer in timers)
-            if own is None:
-                sys.exit(f"{case!r} is not a case: see `frontier-opd bench --help`")
-            ours.append(own)
-            if other is not None:
-                theirs.append(other)
-        if not theirs:
-            return f"{case:<34}{summary(ours)}{'no such case':>21}", None
-        ratio = median_ratio(ours, theirs)
-        if ratio <= SLOWEST_RATIO:
-            break
+    ours, theirs = take_turns(timers, case, simd, runs)
+    if not theirs:
+        return f"{case:<34}{summary(ours)}{'no such case':>21}", None
+    if median_ratio(ours, theirs) > SLOWEST_RATIO:
+        ours, theirs = take_turns(timers, case, simd, RETIMING_FACTOR * runs)
+    ratio = median_ratio(ours, theirs)
     return f"{case:<34}{summary(ours)}{summary(theirs)}{ratio:>8.2f}{len(ours):>6}", ratio
 
 
@@ -120,7 +124,7 @@ def main() -> None:
     parser.add_argument("commit", metavar="COMMIT")
     parser.add_argument("cases", nargs="*", metavar="CASE")
     parser.add_argument("--simd", default="widest", metavar="LEVEL", help="avx512, avx2, sse2 or neon")
-    parser.add_argument("--runs", type=int, default=5, metavar="N", help="the fewest runs of a case")
+    parser.add_argument("--runs", type=int, default=5, metavar="N", help="report the median of this many runs")
     args = parser.parse_intermixed_args()
     if args.runs < 1:
         parser.error("--runs must be at least 1")

@@ -235,11 +235,14 @@ fn sliced_responses(backends: &[Backend]) {
 fn faults_are_reported(backends: &[Backend]) {
     let vocab = 17_001;
     let with = |at: usize, value: f64, rest: f64| (0..vocab).map(|id| if id == at { value } else { rest }).collect();
-    let cases: [(Vec<f64>, i64, &str); 7] = [
+    let cases: [(Vec<f64>, i64, &str); 10] = [
         (with(0, 0.0, 0.0), 17_001, "token id 17001 is outside the vocabulary of 17001"),
         (with(0, 0.0, 0.0), 1 << 32, "token id 4294967296 is outside the vocabulary of 17001"),
         (with(0, f64::NAN, 0.0), 5, "logit 0 is NaN"),
         (with(17_000, f64::NAN, 0.0), 5, "logit 17000 is NaN"),
+        (with(9000, f64::NAN, 0.0), 5, "logit 9000 is NaN"),
+        (with(9000, -f64::NAN, 0.0), 5, "logit 9000 is NaN"),
+        (with(9000, -f64::NAN, -3.0), 5, "logit 9000 is NaN"),
         (with(9000, f64::NAN, f64::NEG_INFINITY), 5, "logit 9000 is NaN"),
         (with(4321, f64::INFINITY, 0.0), 5, "logit 4321 is inf"),
         (with(0, f64::NEG_INFINITY, f64::NEG_INFINITY), 5, "logits are all -inf"),

@@ -5,7 +5,7 @@
 //! running sum is rescaled when the maximum rises.
 //!
 //! The exponentials take most of the time. So the maximum is subtracted from a tile's logits, and the differences are
-//! given a floor, only if its bounds call for that, as a -inf does.
+//! given a floor, only where that is needed: for extreme logits such as -inf, and with SSE2.
 
 use fearless_simd::{Level, f32x16, prelude::*};
 
@@ -15,7 +15,7 @@ use super::{planes, reference};
 use crate::base::simd::dispatch;
 use crate::{DType, HostLogits};
 
-/// Weights are 2^64 times too large, so that logits 130 nats below the highest still need no floor.
+/// Weights are 2^64 times too large, so that a tile needs no floor while its bounds are within 130 nats of the maximum.
 const WEIGHT_BITS: u8 = 64;
 
 pub(crate) fn logprobs(logits: &HostLogits, level: Level, threads: Option<usize>, output: &mut [f32]) {

@@ -1,7 +1,7 @@
 //! The softmax's exponential, for every CPU path over logits.
 //!
-//! A logit times `scale` is a power of two. It is split into a whole number, which goes straight into an f32's exponent,
-//! and a fraction, whose power a polynomial gives.
+//! The result is 2 to the power of a logit times `scale`. That exponent is split into a whole number, which goes straight
+//! into an f32's bits, and a fraction f, for which a polynomial gives 2^f.
 
 use fearless_simd::prelude::*;
 
@@ -13,10 +13,10 @@ const POLYNOMIAL: [f32; 5] = [0.009582863, 0.055906456, 0.24024099, 0.6931242, 1
 /// Adding this rounds to a whole number, and leaves it, with the exponent's bias, in the low bits.
 const ROUND: f32 = 12_582_912.0 + 127.0;
 
-/// The exponential at one temperature, of logits from which their maximum was subtracted.
+/// The exponential at one temperature. A *difference* is a logit less the maximum.
 #[derive(Clone, Copy)]
 pub(crate) struct Exponential {
-    /// Turns a difference of logits into a power of two.
+    /// Turns a difference into an exponent of 2.
     scale: f32,
     /// The difference that gives the least result: small enough to add nothing, and far from subnormal numbers, which are slow.
     floor: f32,
@@ -46,7 +46,7 @@ impl Exponential {
 
     /// Two factors whose product is `2^(difference * scale)`, for `difference <= 0`. Left apart, they fuse with an addition.
     ///
-    /// The product is exactly 1 at 0. It never falls below its floor, even for -inf. NaN stays NaN.
+    /// The product is exactly 1 at 0. It never falls below 2^-100 or 2^-124, even for -inf. NaN stays NaN.
     #[inline(always)]
     pub fn factors<S: Simd, V: SimdFloat<S, Element = f32>>(self, difference: V) -> (V, V) {
         let (fraction, whole) = split(self.floored(difference), self.scale, self.round);
@@ -73,16 +73,20 @@ impl Exponential {
     /// It can always take floored differences, whose highest is 0.
     #[inline(always)]
     pub fn takes_logits<S: Simd>(self, lowest: f32, highest: f32) -> bool {
-        /// With a larger power, a sum with [`ROUND`] might not have its last bit worth 1.
-        const LARGEST_POWER: f32 = (1 << 20) as f32;
-        // A power far from 0 keeps its fraction only if the product is not rounded before the whole number is taken off.
-        has_fused_multiply_add::<S>() && (highest * self.scale).abs() < LARGEST_POWER && lowest - highest >= self.floor
+        /// With a larger exponent, a sum with [`ROUND`] might not have its last bit worth 1.
+        const LARGEST_EXPONENT: f32 = (1 << 20) as f32;
+        // A large exponent keeps its fraction only if it is not rounded before the whole number is taken off.
+        has_fused_multiply_add::<S>()
+            && (highest * self.scale).abs() < LARGEST_EXPONENT
+            && lowest - highest >= self.floor
     }
 
     /// The weights of values up to `highest`.
     #[inline(always)]
     pub fn weights<S: Simd>(self, simd: S, highest: f32) -> Weights {
-        let mut weights = Weights { scale: self.scale, round: self.round - highest * self.scale, of_highest: 0.0 };
+        // The last bit of `round` is worth 1, so this takes off the whole number nearest to the highest exponent.
+        let round = self.round - highest * self.scale;
+        let mut weights = Weights { scale: self.scale, round, of_highest: 0.0 };
         let (power, whole) = weights.factors(S::f32s::splat(simd, highest));
         weights.of_highest = f64::from(power[0] * whole[0]);
         weights
@@ -91,13 +95,13 @@ impl Exponential {
 
 /// A cheaper exponential, for sums: its results are only in proportion to `2^(value * scale)`.
 ///
-/// It has no floor. The highest value is not subtracted either: the whole number nearest to its power is taken off in
+/// It has no floor. The highest value is not subtracted either: the whole number nearest to its exponent is taken off in
 /// the rounding, which costs nothing. And the polynomial is divided by its first coefficient, which saves a product.
 #[derive(Clone, Copy)]
 pub(crate) struct Weights {
     scale: f32,
     round: f32,
-    /// The weight of the highest value. Over this, a weight is within 6e-6 of exact, relatively.
+    /// The weight of the highest value. Divided by this, a weight is within 6e-6 of exact, relatively.
     pub of_highest: f64,
 }
 

@@ -84,7 +84,7 @@ impl<'a> Tile<'a> {
         self.steps().len()
     }
 
-    /// A value that none of its logits is below, and the highest of them. If one is NaN, both are unspecified.
+    /// The lowest of its logits and 0, and the highest of its logits. If one is NaN, both are unspecified.
     #[inline(always)]
     pub fn bounds<S: Simd>(self, simd: S) -> (f32, f32) {
         if self.dtype != DType::F32 {
