@@ -94,8 +94,10 @@ def take_turns(timers: list[Path], case: str, simd: str, runs: int) -> tuple[lis
     """The work tree's runs of a case, and the commit's, which are none if it does not know the case."""
     ours: list[Timing] = []
     theirs: list[Timing] = []
-    for _ in range(runs):
-        own, other = (time_case(timer, case, simd) for timer in timers)
+    for run in range(runs):
+        # New processes can land on two cores by turns. In a fixed order, one build would always get the busier core.
+        timings = {timer: time_case(timer, case, simd) for timer in (timers if run % 2 == 0 else reversed(timers))}
+        own, other = (timings[timer] for timer in timers)
         if own is None:
             sys.exit(f"{case!r} is not a case: see `frontier-opd bench --help`")
         ours.append(own)
@@ -105,7 +107,8 @@ def take_turns(timers: list[Path], case: str, simd: str, runs: int) -> tuple[lis
 
 
 def median_ratio(ours: list[Timing], theirs: list[Timing]) -> float:
-    return statistics.median(own.seconds / other.seconds for own, other in zip(ours, theirs, strict=True))
+    """Each run is compared with all of the other build's, since the one just beside it may have had another core."""
+    return statistics.median(own.seconds / other.seconds for own in ours for other in theirs)
 
 
 def compare(timers: list[Path], case: str, simd: str, runs: int) -> tuple[str, float | None]:
