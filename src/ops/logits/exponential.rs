@@ -3,7 +3,7 @@
 //! The result is 2 to the power of a logit times `scale`. That exponent is split into a whole number, which goes straight
 //! into an f32's bits, and a fraction f, for which a polynomial gives 2^f.
 
-use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, prelude::*};
 
 use crate::base::simd::has_fused_multiply_add;
 
@@ -48,9 +48,9 @@ impl Exponential {
     ///
     /// The product is exactly 1 at 0. It never falls below 2^-100 or 2^-124, even for -inf. NaN stays NaN.
     #[inline(always)]
-    pub fn factors<S: Simd, V: SimdFloat<S, Element = f32>>(self, difference: V) -> (V, V) {
+    pub fn factors<S: Simd>(self, difference: f32x16<S>) -> (f32x16<S>, f32x16<S>) {
         let (fraction, whole) = split(self.floored(difference), self.scale, self.round);
-        let mut power = V::splat(difference.token(), POLYNOMIAL[0]);
+        let mut power = f32x16::splat(difference.simd, POLYNOMIAL[0]);
         for coefficient in &POLYNOMIAL[1..] {
             power = power.mul_add(fraction, *coefficient);
         }
@@ -59,8 +59,8 @@ impl Exponential {
 
     /// Raises the differences that are below the floor to it. NaN stays NaN.
     #[inline(always)]
-    pub fn floored<S: Simd, V: SimdFloat<S, Element = f32>>(self, difference: V) -> V {
-        let floor = V::splat(difference.token(), self.floor);
+    pub fn floored<S: Simd>(self, difference: f32x16<S>) -> f32x16<S> {
+        let floor = f32x16::splat(difference.simd, self.floor);
         // With its operands in this order, `max` keeps a NaN on x86 and NEON. Elsewhere it may not.
         if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
             floor.max(difference)
@@ -87,7 +87,7 @@ impl Exponential {
         // The last bit of `round` is worth 1, so this takes off the whole number nearest to the highest exponent.
         let round = self.round - highest * self.scale;
         let mut weights = Weights { scale: self.scale, round, of_highest: 0.0 };
-        let (power, whole) = weights.factors(S::f32s::splat(simd, highest));
+        let (power, whole) = weights.factors(f32x16::splat(simd, highest));
         weights.of_highest = f64::from(power[0] * whole[0]);
         weights
     }
@@ -108,7 +108,7 @@ pub(crate) struct Weights {
 impl Weights {
     /// Two factors whose product is the weight of a value. NaN stays NaN.
     #[inline(always)]
-    pub fn factors<S: Simd, V: SimdFloat<S, Element = f32>>(self, value: V) -> (V, V) {
+    pub fn factors<S: Simd>(self, value: f32x16<S>) -> (f32x16<S>, f32x16<S>) {
         let (fraction, whole) = split(value, self.scale, self.round);
         let mut power = fraction + POLYNOMIAL[1] / POLYNOMIAL[0];
         for coefficient in &POLYNOMIAL[2..] {
@@ -120,8 +120,8 @@ impl Weights {
 
 /// The fraction of `value * scale`, from -0.5 to 0.5, and 2 to the power of its whole part plus `round - ROUND`.
 #[inline(always)]
-fn split<S: Simd, V: SimdFloat<S, Element = f32>>(value: V, scale: f32, round: f32) -> (V, V) {
+fn split<S: Simd>(value: f32x16<S>, scale: f32, round: f32) -> (f32x16<S>, f32x16<S>) {
     let rounded = value.mul_add(scale, round);
     let fraction = value.mul_sub(scale, rounded - round);
-    (fraction, V::from_bits(rounded.to_bits() << 23))
+    (fraction, f32x16::from_bits(rounded.to_bits() << 23))
 }
