@@ -7,7 +7,7 @@ use fearless_simd::{f32x16, i16x32, prelude::*, u8x64, u16x32, u32x16};
 use half::{bf16, f16};
 
 use crate::DType;
-use crate::base::simd::{load_floats, prefetch_to_l1};
+use crate::base::simd::{LINE, load_floats, prefetch_to_l1};
 
 /// Logits in one step: two vectors.
 pub(crate) const STEP: usize = 32;
@@ -160,7 +160,12 @@ impl LogitsStep<'_> {
     /// Asks for the step two tiles on. Call it in the slowest loop over a tile, so that memory is never idle.
     #[inline(always)]
     pub fn prefetch_ahead(self) {
-        prefetch_to_l1(self.bytes, 2 * TILE * self.dtype.size(), STEP * self.dtype.size());
+        // A step is one cache line, or two of f32. Where the type is no constant, a loop over them would be slower.
+        let ahead_bytes = 2 * TILE * self.dtype.size();
+        prefetch_to_l1(self.bytes, ahead_bytes, LINE);
+        if self.dtype == DType::F32 {
+            prefetch_to_l1(self.bytes, ahead_bytes + LINE, LINE);
+        }
     }
 }
 
